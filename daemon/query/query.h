@@ -1,0 +1,152 @@
+/* The request language: text to tree, and tree to tasks. No I/O and no global state.
+ *
+ * The supervisor and the worker run the same evaluator. The worker gives it an engine, which
+ * carries the tasks out. The supervisor gives it none, and so learns all that shapes, dtypes and
+ * literals decide: the same errors in the same words, without a device. */
+#ifndef BULKHEAD_QUERY_QUERY_H
+#define BULKHEAD_QUERY_QUERY_H
+
+#include <stddef.h>
+
+#include "kernels/types.h"
+
+enum {
+    BQ_MAX_TEXT = 65536, /* Bytes in a request's text. */
+    BQ_MAX_NESTING = 64, /* Depth of an expression. */
+    BQ_MAX_STATEMENTS = 64,
+    BQ_MAX_NAMES = 64,       /* Distinct names in a request, local ones included. */
+    BQ_MAX_RESULTS = 64,     /* Arrays in a result. */
+    BQ_MAX_OPERATIONS = 4096 /* Operators, calls and subscripts in a request. */
+};
+
+/* Numbered as the protocol's errors are. */
+typedef enum {
+    BQ_OK,
+    BQ_INDEX_ERROR,
+    BQ_MEMORY_ERROR,
+    BQ_VALUE_ERROR,
+    BQ_TYPE_ERROR,
+    BQ_NAME_ERROR,
+    BQ_SYNTAX_ERROR,
+    BQ_OVERFLOW_ERROR,
+    BQ_ZERO_DIVISION_ERROR,
+    BQ_AXIS_ERROR,
+    BQ_ATTRIBUTE_ERROR,
+    BQ_LIMIT_ERROR,
+    BQ_ENGINE_ERROR = 100, /* The engine failed or stopped the request, and knows why. */
+    BQ_NEEDS_DATA, /* Without an engine: nothing is wrong so far, and a worker must run it. */
+} bq_status;
+
+typedef struct {
+    bq_status status;
+    char message[512]; /* UTF-8, without the class. It may quote the request, controls and all. */
+} bq_error;
+
+/* Parsing. A query is immutable, and can be evaluated any number of times. */
+
+typedef struct bq_query bq_query;
+
+typedef struct {
+    const char *text;
+    bool written; /* Assigned, deleted or changed in place. */
+} bq_name;
+
+/* Returns NULL and fills error on failure. The text need not be terminated or valid. */
+bq_query *bq_parse(const char *text, size_t size, bq_error *error);
+void bq_query_free(bq_query *query);
+size_t bq_query_size(const bq_query *query); /* Bytes of memory that it holds. */
+/* The names that the caller must bind: all but the local ones. They live as long as query. */
+const bq_name *bq_query_names(const bq_query *query, int *count);
+/* NULL if an argument may have this name, else why not. */
+const char *bq_refuse_argument_name(const char *name);
+
+/* Evaluation. */
+
+const char *bq_dtype_name(bk_dtype dtype);
+/* The bytes in such an array, or -1 if a length is negative or the size overflows. */
+int64_t bq_array_size(bk_dtype dtype, int rank, const int64_t *shape);
+
+/* A dense array in C order. */
+typedef struct {
+    bk_dtype dtype;
+    int rank;
+    int64_t shape[BK_MAX_RANK];
+    void *data;  /* Where tasks address it. Unused without an engine, or when it is empty. */
+    void *owner; /* The caller's. */
+} bq_array;
+
+/* A number as Python has it, which takes its dtype from what it meets. */
+typedef struct {
+    enum { BQ_BOOL, BQ_INT, BQ_FLOAT, BQ_COMPLEX } kind;
+    __int128 integer; /* BQ_BOOL and BQ_INT, in [-2^63, 2^64). */
+    double re, im;
+} bq_number;
+
+/* What a name means. Names that mean one stored array must share one variable. */
+typedef struct {
+    enum {
+        BQ_STORED,   /* array, or NULL if there is none by that name. If any of its names is
+                      * written, its data is the writable mapping. */
+        BQ_ARGUMENT, /* array, in pinned host memory that may change and need not be aligned. */
+        BQ_UPLOAD,   /* array, on the device. A stored name may take it over with no copy. */
+        BQ_NUMBER,
+    } kind;
+    const char *stored_name; /* BQ_STORED: for messages. */
+    bool is_scalar;          /* A 0-d argument that is a NumPy scalar, such as int32(3). */
+    bq_number number;
+    /* After a successful evaluation a BQ_STORED variable holds what its name must now mean: the
+     * same array, NULL, one from another variable, or one from the engine's create. No two hold the
+     * same. Otherwise it is unchanged. */
+    bq_array *array;
+} bq_variable;
+
+/* Each returns BQ_OK, BQ_MEMORY_ERROR or BQ_ENGINE_ERROR, and a failure ends the evaluation. */
+typedef struct {
+    bq_status (*run)(void *context, const bk_task *task);
+    bq_status (*wait)(void *context, bool *bad_index);
+    bq_status (*scratch)(void *context, int64_t size, void **out);
+    void (*scratch_free)(void *context, void *scratch);
+    /* A new array like this one, possibly empty, to be stored. The engine owns it, and drops it
+     * afterwards unless a variable holds it. The evaluator fills all of it. */
+    bq_status (*create)(void *context, const bq_array *like, bq_array **out);
+    /* Sets array->data to where the next array of the result must be put, aligned to 16 bytes. It
+     * is called for empty arrays too. The evaluator stores there, and never loads. */
+    bq_status (*result)(void *context, bq_array *array);
+    /* Called before each task that changes an array of a variable, with the elements that it may
+     * change, after every check of that write has passed. If the evaluation then fails, or the
+     * process dies, the engine must put back what they hold now, latest first. */
+    bq_status (*before_write)(void *context, const bq_array *array, const bk_region *region);
+} bq_engine;
+
+typedef struct {
+    const bq_query *query;
+    bq_variable *const *variables; /* One for each of bq_query_names. */
+    bk_bounds bounds;              /* BK_RAISE, BK_WRAP or BK_SKIP. */
+    const bq_engine *engine;       /* NULL in the supervisor. */
+    /* Reads a few bytes of a BQ_ARGUMENT on the host. Returns false if it cannot. */
+    bool (*peek)(void *context, const bq_array *argument, int64_t offset, void *out, size_t size);
+    void *context;
+} bq_request;
+
+enum { BQ_MAX_STRUCTURE = 4 * BQ_MAX_RESULTS };
+
+typedef struct {
+    bq_error error;
+    /* The result: "" for none, "a" for an array, "(aa)" for a tuple; inside one, "n" is None. */
+    char structure[BQ_MAX_STRUCTURE];
+    int result_count;
+    bq_array results[BQ_MAX_RESULTS];
+    /* Without an engine: lower bounds on the device memory that the request will take, in bytes.
+     * They are exact for arrays and results if complete is set. */
+    int64_t created_size, result_size, scratch_size;
+    int created_count;
+    bool complete; /* The whole request was followed: no shape depends on data. */
+} bq_outcome;
+
+/* With an engine, returns once all its tasks are over, unless the engine failed.
+ *
+ * Without one, BQ_OK means that the request is finished: its results are all empty and it at most
+ * deletes or moves arrays. An error is final. BQ_NEEDS_DATA means that it is admitted. */
+bq_status bq_evaluate(const bq_request *request, bq_outcome *outcome);
+
+#endif

@@ -1,0 +1,93 @@
+/* The back end: what a worker needs of its device. cpu/ and cuda/ each implement all of it.
+ *
+ * One thread uses a device. Tasks run in the order given, and may still be running when bk_run
+ * returns: only bk_wait says that they are over and their stores visible to other processes. */
+#ifndef BULKHEAD_KERNELS_KERNELS_H
+#define BULKHEAD_KERNELS_KERNELS_H
+
+#include "kernels/types.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct bk_device bk_device;
+
+typedef enum {
+    BK_OK,
+    BK_NO_MEMORY,
+    BK_FAILED, /* The device still works. */
+    BK_LOST,   /* It has faulted: it stores nothing more, and this process cannot use it again. */
+} bk_status;
+
+/* Written with relaxed atomic stores, so it may lie on a page that another process reads. */
+typedef struct {
+    uint64_t launches; /* Kernels started. A copy is not one. */
+    uint64_t compiles; /* Programs compiled. Finding one in the cache does not count. */
+    uint64_t progress; /* Moves at least ten times a second while work is advancing. */
+} bk_counters;
+
+typedef struct {
+    int ordinal;           /* Which GPU. */
+    int threads;           /* For the CPU. 0 means one for each core. */
+    const char *cache_dir; /* For compiled code. NULL keeps it in memory. */
+    bk_counters *counters; /* Outlives the device. */
+} bk_options;
+
+typedef struct {
+    char device[16]; /* "cpu" or "cuda:0" */
+    char model[128];
+    char driver[64];
+    int64_t total, available; /* Bytes of memory. */
+    int64_t granularity;      /* An array takes a multiple of this. */
+} bk_info;
+
+/* Two mappings of one array, each between unmapped gaps. They are incoherent until bk_wait. */
+typedef struct {
+    void *readable, *writable;
+    int64_t size;
+} bk_mapping;
+
+/* The cause of this thread's last status other than BK_OK, such as "cudaErrorIllegalAddress: ...".
+ */
+const char *bk_error(void);
+
+/* Returns with every built-in kernel loaded, and bk_probe passed. */
+bk_status bk_open(const bk_options *options, bk_device **out);
+void bk_close(bk_device *device);
+bk_status bk_describe(bk_device *device, bk_info *out);
+/* Runs a real kernel, waits, and checks its answer. */
+bk_status bk_probe(bk_device *device);
+/* Causes a real fault. A GPU returns BK_LOST; on the CPU the process dies of SIGSEGV. */
+bk_status bk_drill(bk_device *device);
+
+/* Makes size > 0 bytes that live while any process holds the fd, which the caller owns. The memory
+ * is really there, and may hold old bytes. */
+bk_status bk_array_create(bk_device *device, int64_t size, int *fd);
+/* Borrows fd. size is what the array was created with. */
+bk_status bk_array_map(bk_device *device, int fd, int64_t size, bk_mapping *out);
+void bk_array_unmap(bk_device *device, bk_mapping *mapping); /* Waits first. */
+
+/* Lets tasks address page-aligned host memory, at *address. */
+bk_status bk_pin(bk_device *device, void *host, int64_t size, void **address);
+void bk_unpin(bk_device *device, void *host); /* Waits first. */
+
+/* Temporaries, aligned to 256 bytes and holding old bytes. One may be freed while tasks that use it
+ * are still running. Tasks draw on the same pool, so bk_run can return BK_NO_MEMORY, always before
+ * it has stored anything. */
+bk_status bk_scratch(bk_device *device, int64_t size, void **out);
+void bk_scratch_free(bk_device *device, void *scratch);
+/* Bounds what the pool holds, in use or not, and gives back what is idle beyond that. */
+void bk_scratch_limit(bk_device *device, int64_t size);
+int64_t bk_scratch_held(const bk_device *device);
+
+/* Borrows the task and its program until it returns. */
+bk_status bk_run(bk_device *device, const bk_task *task);
+/* *bad_index says whether any task met a bad index since the last wait. */
+bk_status bk_wait(bk_device *device, bool *bad_index);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,180 @@
+/* Dtypes, and the operations on single values.
+ *
+ * A value in flight belongs to one of five classes, whatever its dtype in memory. Narrow types are
+ * computed in their class and then wrapped or rounded by an op of their own, as NumPy does for
+ * float16. The table below is the only definition of each op: both back ends and the generated
+ * device code expand it, with the helpers in scalar.h. No op traps or is undefined on any input. */
+#ifndef BULKHEAD_KERNELS_OPS_H
+#define BULKHEAD_KERNELS_OPS_H
+
+#ifndef __CUDACC_RTC__
+#include <stdint.h>
+#endif
+
+#if defined(__CUDACC_RTC__)
+#define BK_INLINE static __device__ __forceinline__
+#elif defined(__CUDACC__)
+#define BK_INLINE static __host__ __device__ __forceinline__
+#else
+#define BK_INLINE static inline
+#endif
+
+typedef int64_t bk_I; /* Every integer, extended to 64 bits; bool as 0 or 1. */
+typedef float bk_F;   /* float32, float16 and bfloat16 */
+typedef double bk_D;
+typedef struct {
+    float re, im;
+} bk_C;
+typedef struct {
+    double re, im;
+} bk_Z;
+
+typedef enum { BK_CLASS_I, BK_CLASS_F, BK_CLASS_D, BK_CLASS_C, BK_CLASS_Z } bk_class;
+
+typedef union {
+    bk_Z Z; /* The widest comes first, so that {0} clears it all. */
+    bk_C C;
+    bk_D D;
+    bk_F F;
+    bk_I I;
+} bk_cell;
+
+/* X(NAME, NumPy's name, type in memory, class). The order is that of the protocol, from 0. */
+#define BK_DTYPES(X)                                                                               \
+    X(BOOL, "bool", uint8_t, I)                                                                    \
+    X(INT8, "int8", int8_t, I)                                                                     \
+    X(INT16, "int16", int16_t, I)                                                                  \
+    X(INT32, "int32", int32_t, I)                                                                  \
+    X(INT64, "int64", int64_t, I)                                                                  \
+    X(UINT8, "uint8", uint8_t, I)                                                                  \
+    X(UINT16, "uint16", uint16_t, I)                                                               \
+    X(UINT32, "uint32", uint32_t, I)                                                               \
+    X(UINT64, "uint64", uint64_t, I)                                                               \
+    X(FLOAT16, "float16", uint16_t, F)                                                             \
+    X(FLOAT32, "float32", float, F)                                                                \
+    X(FLOAT64, "float64", double, D)                                                               \
+    X(COMPLEX64, "complex64", bk_C, C)                                                             \
+    X(COMPLEX128, "complex128", bk_Z, Z)                                                           \
+    X(BFLOAT16, "bfloat16", uint16_t, F)
+
+#define BK_ENUMERATE(name, ...) BK_##name,
+typedef enum { BK_DTYPES(BK_ENUMERATE) BK_DTYPE_COUNT } bk_dtype;
+
+#define BK_SIZE_CASE(name, text, type, cls) dtype == BK_##name ? (int)sizeof(type):
+BK_INLINE int bk_dtype_size(bk_dtype dtype) {
+    return BK_DTYPES(BK_SIZE_CASE) 0;
+}
+
+#define BK_CLASS_CASE(name, text, type, cls) dtype == BK_##name ? BK_CLASS_##cls:
+BK_INLINE bk_class bk_dtype_class(bk_dtype dtype) {
+    return BK_DTYPES(BK_CLASS_CASE) BK_CLASS_I;
+}
+
+/* clang-format off */
+#define BK_ORDER_OPS(X, T)                                                                         \
+    X(LT_##T, I, T, a < b)                                                                         \
+    X(LE_##T, I, T, a <= b)                                                                        \
+    X(EQ_##T, I, T, a == b)                                                                        \
+    X(NE_##T, I, T, a != b)
+
+#define BK_FLOAT_OPS(X, T, f)                                                                      \
+    BK_ORDER_OPS(X, T)                                                                             \
+    X(ADD_##T, T, T, a + b)                                                                        \
+    X(SUB_##T, T, T, a - b)                                                                        \
+    X(MUL_##T, T, T, a * b)                                                                        \
+    X(DIV_##T, T, T, a / b)                                                                        \
+    X(FLOORDIV_##T, T, T, bk_floordiv##f(a, b))                                                    \
+    X(MOD_##T, T, T, bk_mod##f(a, b))                                                              \
+    X(POW_##T, T, T, b == 2 ? a * a : pow##f(a, b))                                                \
+    /* With a scalar exponent NumPy takes the square root, which differs at -0 and -inf. */        \
+    X(POWSCALAR_##T, T, T, b == 2 ? a * a : b + b == 1 ? sqrt##f(a) : pow##f(a, b))                \
+    X(MIN_##T, T, T, a < b || a != a ? a : b)                                                      \
+    X(MAX_##T, T, T, a > b || a != a ? a : b)                                                      \
+    X(NEG_##T, T, T, -a)                                                                           \
+    X(ABS_##T, T, T, fabs##f(a))                                                                   \
+    X(EXP_##T, T, T, exp##f(a))                                                                    \
+    X(LOG_##T, T, T, log##f(a))                                                                    \
+    X(LOG1P_##T, T, T, log1p##f(a))                                                                \
+    X(SQRT_##T, T, T, sqrt##f(a))                                                                  \
+    X(TANH_##T, T, T, tanh##f(a))                                                                  \
+    X(SIN_##T, T, T, sin##f(a))                                                                    \
+    X(COS_##T, T, T, cos##f(a))                                                                    \
+    X(FLOOR_##T, T, T, floor##f(a))                                                                \
+    X(CEIL_##T, T, T, ceil##f(a))                                                                  \
+    X(ISNAN_##T, I, T, a != a)                                                                     \
+    X(ISFINITE_##T, I, T, a - a == 0)                                                              \
+    X(TRUTH_##T, I, T, a != 0)                                                                     \
+    X(I_TO_##T, T, I, (bk_##T)a)                                                                   \
+    X(U_TO_##T, T, I, (bk_##T)(uint64_t)a)
+
+#define BK_COMPLEX_OPS(X, T, R)                                                                    \
+    X(ADD_##T, T, T, bk_make_##T(a.re + b.re, a.im + b.im))                                        \
+    X(SUB_##T, T, T, bk_make_##T(a.re - b.re, a.im - b.im))                                        \
+    X(MUL_##T, T, T, bk_make_##T(a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re))            \
+    X(NEG_##T, T, T, bk_make_##T(-a.re, -a.im))                                                    \
+    X(TRUTH_##T, I, T, a.re != 0 || a.im != 0)                                                     \
+    X(T##_TO_##R, R, T, a.re)                                                                      \
+    X(R##_TO_##T, T, R, bk_make_##T(a, 0))
+
+/* X(NAME, class of the result, class of a and b, expression). U is class I read as unsigned. */
+#define BK_OPS(X)                                                                                  \
+    X(SAME, I, I, a) /* First, so that zero means no op. */                                        \
+    BK_ORDER_OPS(X, I)                                                                             \
+    X(LT_U, I, I, (uint64_t)a < (uint64_t)b)                                                       \
+    X(LE_U, I, I, (uint64_t)a <= (uint64_t)b)                                                      \
+    X(ADD_I, I, I, (bk_I)((uint64_t)a + (uint64_t)b))                                              \
+    X(SUB_I, I, I, (bk_I)((uint64_t)a - (uint64_t)b))                                              \
+    X(MUL_I, I, I, (bk_I)((uint64_t)a * (uint64_t)b))                                              \
+    X(FLOORDIV_I, I, I, bk_floordiv_int(a, b))                                                     \
+    X(FLOORDIV_U, I, I, b == 0 ? 0 : (bk_I)((uint64_t)a / (uint64_t)b))                            \
+    X(MOD_I, I, I, bk_mod_int(a, b))                                                               \
+    X(MOD_U, I, I, b == 0 ? 0 : (bk_I)((uint64_t)a % (uint64_t)b))                                 \
+    X(POW_I, I, I, bk_pow_int(a, b))                                                               \
+    X(MIN_I, I, I, a < b ? a : b)                                                                  \
+    X(MAX_I, I, I, a > b ? a : b)                                                                  \
+    X(MIN_U, I, I, (uint64_t)a < (uint64_t)b ? a : b)                                              \
+    X(MAX_U, I, I, (uint64_t)a > (uint64_t)b ? a : b)                                              \
+    X(AND_I, I, I, a & b)                                                                          \
+    X(OR_I, I, I, a | b)                                                                           \
+    X(XOR_I, I, I, a ^ b)                                                                          \
+    X(SHL_I, I, I, (uint64_t)b < 64 ? (bk_I)((uint64_t)a << b) : 0)                                \
+    X(SHR_I, I, I, a >> ((uint64_t)b < 64 ? b : 63))                                               \
+    X(SHR_U, I, I, (uint64_t)b < 64 ? (bk_I)((uint64_t)a >> b) : 0)                                \
+    X(NEG_I, I, I, (bk_I)(0 - (uint64_t)a))                                                        \
+    X(ABS_I, I, I, a < 0 ? (bk_I)(0 - (uint64_t)a) : a)                                            \
+    X(INVERT_I, I, I, ~a)                                                                          \
+    X(NOT_I, I, I, a == 0)                                                                         \
+    X(TRUTH_I, I, I, a != 0)                                                                       \
+    X(WRAP_INT8, I, I, (int8_t)a)                                                                  \
+    X(WRAP_INT16, I, I, (int16_t)a)                                                                \
+    X(WRAP_INT32, I, I, (int32_t)a)                                                                \
+    X(WRAP_UINT8, I, I, (uint8_t)a)                                                                \
+    X(WRAP_UINT16, I, I, (uint16_t)a)                                                              \
+    X(WRAP_UINT32, I, I, (uint32_t)a)                                                              \
+    BK_FLOAT_OPS(X, F, f)                                                                          \
+    BK_FLOAT_OPS(X, D, )                                                                           \
+    /* The order of sorted keys, where NaN is last. */                                             \
+    X(BEFORE_D, I, D, a < b || (b != b && a == a))                                                 \
+    X(NOTAFTER_D, I, D, a <= b || b != b)                                                          \
+    X(F_TO_D, D, F, (double)a)                                                                     \
+    X(D_TO_F, F, D, (float)a)                                                                      \
+    X(F_TO_FLOAT16, F, F, bk_from_float16(bk_to_float16(a)))                                       \
+    X(D_TO_FLOAT16, F, D, bk_from_float16(bk_to_float16(bk_round_to_odd(a))))                      \
+    X(F_TO_BFLOAT16, F, F, bk_from_bfloat16(bk_to_bfloat16(a)))                                    \
+    X(D_TO_INT8, I, D, bk_saturate(a, -128, 127))                                                  \
+    X(D_TO_INT16, I, D, bk_saturate(a, -32768, 32767))                                             \
+    X(D_TO_INT32, I, D, bk_saturate(a, -2147483648LL, 2147483647))                                 \
+    X(D_TO_INT64, I, D, bk_saturate(a, -0x7fffffffffffffffLL - 1, 0x7fffffffffffffffLL))           \
+    X(D_TO_UINT8, I, D, bk_saturate(a, 0, 255))                                                    \
+    X(D_TO_UINT16, I, D, bk_saturate(a, 0, 65535))                                                 \
+    X(D_TO_UINT32, I, D, bk_saturate(a, 0, 4294967295LL))                                          \
+    X(D_TO_UINT64, I, D, a >= 18446744073709551616.0 ? -1 : a > 0 ? (bk_I)(uint64_t)a : 0)         \
+    BK_COMPLEX_OPS(X, C, F)                                                                        \
+    BK_COMPLEX_OPS(X, Z, D)                                                                        \
+    X(C_TO_Z, Z, C, bk_make_Z(a.re, a.im))                                                         \
+    X(Z_TO_C, C, Z, bk_make_C((float)a.re, (float)a.im))
+/* clang-format on */
+
+typedef enum { BK_OPS(BK_ENUMERATE) BK_OP_COUNT } bk_op;
+
+#endif
