@@ -4,6 +4,7 @@ project(bulkhead VERSION 0.1.0 LANGUAGES C)
 option(BULKHEAD_CUDA "Build the CUDA worker if the toolkit is present" ON)
 option(BULKHEAD_TESTS "Build the tests and benchmarks (needs cmocka)" OFF)
 option(BULKHEAD_SANITIZE "Build host code with ASan and UBSan" OFF)
+option(BULKHEAD_FUZZ "Build the libFuzzer targets (needs clang, and implies the sanitizers)" OFF)
 option(BULKHEAD_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -29,6 +30,14 @@ set(c_flags -ffp-contract=off -Wall -Wextra -Wshadow -Wformat=2 -Wstrict-prototy
 if(BULKHEAD_WERROR)
   list(APPEND c_flags -Werror)
 endif()
+if(BULKHEAD_FUZZ)
+  if(NOT CMAKE_C_COMPILER_ID STREQUAL Clang)
+    message(FATAL_ERROR "BULKHEAD_FUZZ needs clang: set CMAKE_C_COMPILER in a new build directory")
+  endif()
+  list(APPEND c_flags -fsanitize=fuzzer-no-link)
+  set(BULKHEAD_SANITIZE ON)
+  add_custom_target(fuzzers)
+endif()
 if(BULKHEAD_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   list(APPEND c_flags ${sanitizers} -fno-omit-frame-pointer)
@@ -49,6 +58,19 @@ function(bulkhead_unit_test name source)
     set_target_properties(test-${name} PROPERTIES
                           RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
     add_test(NAME ${name} COMMAND test-${name})
+  endif()
+endfunction()
+
+# A libFuzzer program, build/fuzz/fuzz-NAME: bulkhead_fuzzer(NAME SOURCE LIBRARY...). SOURCE is in
+# tests/fuzz, and the seeds are in tests/fuzz/seeds/NAME.
+function(bulkhead_fuzzer name source)
+  if(BULKHEAD_FUZZ)
+    add_executable(fuzz-${name} ${PROJECT_SOURCE_DIR}/tests/fuzz/${source})
+    target_link_libraries(fuzz-${name} PRIVATE ${ARGN})
+    target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
+    set_target_properties(fuzz-${name} PROPERTIES
+                          RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fuzz)
+    add_dependencies(fuzzers fuzz-${name})
   endif()
 endfunction()
 

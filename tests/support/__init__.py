@@ -1,0 +1,6 @@
+"""What the test suites share. Everything built is found through $BULKHEAD_BUILD."""
+
+from .build import BUILD, DEVICE, ROOT, program
+from .daemon import Daemon, wait_until
+
+__all__ = ["BUILD", "DEVICE", "ROOT", "Daemon", "program", "wait_until"]
