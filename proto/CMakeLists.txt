@@ -6,5 +6,5 @@ add_custom_command(
   COMMAND ${PROTOC_C} -I${CMAKE_CURRENT_SOURCE_DIR} --c_out=. bulkhead.proto
   DEPENDS bulkhead.proto)
 
-add_library(proto STATIC bulkhead.pb-c.c)
+add_library(proto STATIC bulkhead.pb-c.c frame.c)
 target_link_libraries(proto PUBLIC PkgConfig::protobuf_c)
