@@ -177,7 +177,7 @@ BH_API bh_status bh_set_output(bh_query *query, void *data, size_t size);
  *
  * The bh_send calls never block. They return BH_OK once the request is queued, or else the error of
  * a result that has failed and been collected already. Any number may be pending. They take effect
- * in the order sent, and finish in any order. Large ones advance only during calls on their
+ * in the order sent, and finish in any order. They advance only during calls on their
  * connection. */
 
 BH_API bh_status bh_send(bh_conn *conn, const bh_query *query, bh_result **out);

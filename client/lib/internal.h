@@ -1,0 +1,219 @@
+/* What the parts of libbulkhead share.
+ *
+ * A request becomes one or more exchanges, each a frame and its reply: a query may first have to
+ * share a buffer and upload an argument, and afterwards fetch its result.
+ *
+ * - Only the head of a connection's queue sends, which keeps requests in order.
+ * - A request finishes only when no exchange of its own is in flight, even if it failed or was
+ *   abandoned. So a reply always finds its request, and the request's buffers are still mapped.
+ * - Sending stops only for a reply or for room in the socket, so polling the socket is enough.
+ * - Buffers and uploads count references, and each holds one on its connection, so that handles can
+ *   be freed in any order. */
+#ifndef BULKHEAD_CLIENT_LIB_INTERNAL_H
+#define BULKHEAD_CLIENT_LIB_INTERNAL_H
+
+#include "client/bulkhead.h"
+#include "proto/bulkhead.pb-c.h"
+#include "proto/frame.h"
+
+enum {
+    MAX_RANK = 64, /* NumPy's. The daemon has its own limit. */
+    MAX_EXCHANGES = 256,
+    CHUNK_SIZE = 1 << 20,
+    CHUNKS_IN_FLIGHT = 4, /* For one request. It bounds the work of one call. */
+    ALIGNMENT = 16,
+};
+
+/* The first thing that went wrong. name and message are NULL if there was no memory for them. */
+typedef struct {
+    bh_status status;
+    char *name, *message;
+} failure;
+
+typedef struct {
+    bh_dtype dtype;
+    int rank;
+    size_t bytes;
+    uint64_t shape[MAX_RANK];
+} array_layout;
+
+/* Bytes of the caller's, on their way to the daemon. */
+typedef struct {
+    const uint8_t *data;
+    size_t size, sent;
+    bh_buffer *buffer; /* If they lie in one. */
+    bh_upload *upload; /* If they go through one. */
+} transfer;
+
+/* A query owns the strings. A request has its own copies, and references to what bytes names. */
+typedef struct {
+    Bulkhead__Argument__ValueCase kind;
+    char *name, *stored;
+    union {
+        bool boolean;
+        int64_t integer;
+        uint64_t unsigned_integer;
+        double real[2];
+        uint8_t element[16];
+    };
+    transfer bytes;
+    array_layout layout;
+} argument;
+
+struct bh_query {
+    char *text;
+    argument *arguments;
+    size_t count;
+    bh_bounds bounds;
+    uint64_t timeout_us;
+    transfer output;
+    failure failure;
+};
+
+struct bh_buffer {
+    bh_conn *conn;
+    bh_buffer *prev, *next;
+    enum { BUFFER_PRIVATE, BUFFER_SHARING, BUFFER_SHARED } state;
+    uint32_t id;
+    int fd;
+    size_t references, size;
+    uint8_t *data;
+};
+
+struct bh_upload {
+    bh_conn *conn;
+    enum { UPLOAD_NEW, UPLOAD_ALLOCATING, UPLOAD_OPEN, UPLOAD_USED } state;
+    uint64_t handle;
+    size_t references;
+    size_t queued, sent; /* Bytes. */
+    size_t exchanges;
+    failure failure;
+    array_layout layout;
+};
+
+struct bh_array {
+    bh_dtype dtype;
+    int rank;
+    bool damaged, held; /* Held: the daemon has it under handle. */
+    uint64_t handle;
+    size_t bytes;
+    int64_t *shape; /* The start of one allocation, which also has name and any data of its own. */
+    char *name;
+    uint8_t *data;
+};
+
+typedef enum { REQUEST_QUERY, REQUEST_PIECE, REQUEST_LIST, REQUEST_STATUS, REQUEST_DRILL } request;
+
+/* A request passes through these in order, except that it may return to CONTINUING. */
+typedef enum {
+    QUEUED,     /* Has yet to send its main frame. */
+    WAITING,    /* For replies. */
+    CONTINUING, /* Has been answered, and has chunks or pages to ask for. */
+    FINISHED,
+    COLLECTED, /* In no list, and has no connection. */
+} stage;
+
+struct bh_result {
+    bh_conn *conn;
+    bh_result *prev, *next;
+    request kind;
+    stage stage;
+    bool abandoned;
+    size_t exchanges;
+    uint64_t id; /* Of its main frame, once that has been queued on the socket. */
+    void *context;
+
+    bh_query query; /* A copy, in this struct's allocation. For a listing, text is the name. */
+    transfer piece;
+
+    failure failure;
+    bh_outcome outcome;
+    bh_array *arrays;
+    size_t count;
+    size_t fetch_array, fetch_offset; /* The next chunk to ask for. */
+    char *structure, *json;
+};
+
+typedef struct {
+    uint64_t id; /* 0 if the slot is free. The slot's index is id % MAX_EXCHANGES. */
+    Bulkhead__Request__KindCase kind;
+    bh_result *result;
+    bh_buffer *buffer; /* Being shared. */
+    bh_upload *upload; /* Being allocated or filled. */
+    uint8_t *chunk;    /* Being fetched. */
+    size_t chunk_size;
+} exchange;
+
+struct bh_conn {
+    int socket; /* -1 once failure is set. */
+    failure failure;
+    size_t references;
+    unsigned generation; /* Of the process that connected. */
+    uint32_t spin_us;
+
+    int poll_fd, event_fd; /* -1 until bh_fd is called. */
+    bool polling_output, signalled;
+
+    char *device;
+    uint64_t epoch;
+    size_t window, chunk_size;
+
+    frame_reader reader;
+    frame_writer writer;
+    frame_arena arena;
+
+    bh_result *requests[COLLECTED]; /* A list for each stage. */
+    bh_buffer *buffers;
+    uint32_t last_buffer;
+    uint64_t serial;
+    size_t in_flight;
+    exchange exchanges[MAX_EXCHANGES];
+};
+
+/* The ids of frames that belong to no request. All others are MAX_EXCHANGES or more. */
+enum { HELLO_ID = 1, NOTICE_ID = 2 };
+
+/* types.c. Each of these returns the failure's status, which is that of the first call. */
+__attribute__((format(printf, 3, 4))) bh_status fail(failure *to, bh_status status,
+                                                     const char *format, ...);
+bh_status fail_memory(failure *to);
+bh_status fail_like(failure *to, const failure *from);
+void failure_free(failure *of);
+/* Returns false, and fails why, if no array can have this dtype and shape. */
+bool layout_set(array_layout *to, bh_dtype dtype, int64_t rank, const int64_t *shape, failure *why);
+
+/* conn.c */
+/* Fails a connection that was inherited through fork. Returns whether it can be used. */
+bool conn_usable(bh_conn *conn);
+/* Ends the connection, whose failure has been set, and with it every request. */
+void conn_drop(bh_conn *conn);
+/* Sends what can be sent, and brings bh_fd up to date. It may end any request, so call it last. */
+void conn_flush(bh_conn *conn);
+bh_conn *conn_hold(bh_conn *conn); /* Takes a reference. */
+void conn_unref(bh_conn *conn);
+
+/* request.c */
+void request_move(bh_result *result, stage to);
+/* Call after any change to an unfinished request. It may finish it, and so free it. */
+void request_settle(bh_result *result);
+
+/* send.c */
+/* Queues the next frame of some request on the socket. Returns false if none can go yet. */
+bool send_next(bh_conn *conn);
+/* Queues a frame whose reply is of no interest, if the connection is alive. */
+void send_notice(bh_conn *conn, Bulkhead__Request *message);
+void send_release(bh_conn *conn, uint64_t handle);
+
+/* receive.c. Reads once, and acts on each reply. Returns whether anything happened. */
+bool receive(bh_conn *conn);
+
+/* memory.c. These accept NULL. */
+bh_buffer *buffer_find(const bh_conn *conn, const void *data, size_t size); /* A new reference. */
+void buffer_unref(bh_buffer *buffer);
+bh_upload *upload_new(bh_conn *conn, const array_layout *layout);
+void upload_unref(bh_upload *upload);
+
+/* result.c */
+void result_destroy(bh_result *result);
+
+#endif
