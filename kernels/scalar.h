@@ -9,6 +9,15 @@
 #include "kernels/types.h"
 #endif
 
+/* clang-format off */
+#define BK_CLASSES(X) X(I) X(F) X(D) X(C) X(Z)
+
+/* X(op, class) for each op that a bk_reduce can have. */
+#define BK_FOLDS(X)                                                                                \
+    X(ADD_I, I) X(MIN_I, I) X(MAX_I, I) X(MIN_U, I) X(MAX_U, I)                                    \
+    X(ADD_D, D) X(MIN_D, D) X(MAX_D, D) X(ADD_Z, Z)
+/* clang-format on */
+
 BK_INLINE bk_C bk_make_C(float re, float im) {
     const bk_C made = {re, im};
     return made;
@@ -193,6 +202,18 @@ BK_INLINE void bk_store(int dtype, void *data, int64_t at, bk_cell value) {
     }
 }
 
+/* The value as it would be after a store and a load. */
+BK_INLINE bk_cell bk_narrow(int dtype, bk_cell value) {
+    switch (dtype) {
+#define BK_NARROW_CASE(name, text, type, cls)                                                      \
+    case BK_##name:                                                                                \
+        value.cls = bk_decode_##name(bk_encode_##name(value.cls));                                 \
+        break;
+        BK_DTYPES(BK_NARROW_CASE)
+    }
+    return value;
+}
+
 /* The position that an index means, or -1 if it is missing. */
 BK_INLINE int64_t bk_bound(int bounds, bool is_unsigned, int64_t index, int64_t length) {
     if ((uint64_t)index < (uint64_t)length)
@@ -205,6 +226,21 @@ BK_INLINE int64_t bk_bound(int bounds, bool is_unsigned, int64_t index, int64_t 
     if (bounds == BK_CLIP)
         return negative ? 0 : length - 1;
     return -1;
+}
+
+/* The result of a BK_INDEX step, given what bk_bound said. */
+BK_INLINE int64_t bk_offset(int64_t base, int64_t position, int64_t stride) {
+    return position < 0 || base == BK_MISSING ? BK_MISSING : base + position * stride;
+}
+
+/* Where the element that is nth in C order lies. */
+BK_INLINE int64_t bk_locate(int rank, const int64_t *shape, const int64_t *stride, int64_t n) {
+    int64_t at = 0;
+    for (int axis = rank - 1; axis > 0; axis--) {
+        at += n % shape[axis] * stride[axis];
+        n /= shape[axis];
+    }
+    return rank > 0 ? at + n * stride[0] : 0;
 }
 
 /* Whether a missing index fails the request. */

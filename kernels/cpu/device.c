@@ -1,0 +1,193 @@
+/* The CPU as a device: its threads, its scratch and the way into each kind of task. */
+#include <inttypes.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include "kernels/cpu/cpu.h"
+
+enum { HUGE_PAGE = 2 << 20, COPIED_PER_JOB = 4 << 20 };
+
+static bk_status allocate(void *context, int64_t size, void **out) {
+    (void)context;
+    const bool huge = size >= 2 * HUGE_PAGE;
+    if (size / sysconf(_SC_PAGESIZE) > sysconf(_SC_PHYS_PAGES) ||
+        posix_memalign(out, huge ? HUGE_PAGE : 256, size) != 0)
+        return bk_fail(BK_NO_MEMORY, "no memory for a temporary of %" PRId64 " bytes", size);
+    if (huge)
+        madvise(*out, size, MADV_HUGEPAGE);
+    return BK_OK;
+}
+
+static void release(void *context, void *data) {
+    (void)context;
+    free(data);
+}
+
+static int count_cores(void) {
+    cpu_set_t allowed;
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                               : (int)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+bk_status bk_open(const bk_options *options, bk_device **out) {
+    const int count = options->threads > 0 ? options->threads : count_cores();
+    bk_device *device = malloc(sizeof *device);
+    cpu_thread *threads = aligned_alloc(_Alignof(cpu_thread), count * sizeof *threads);
+    if (device == NULL || threads == NULL) {
+        free(device);
+        free(threads);
+        return bk_fail(BK_NO_MEMORY, "no memory for %d threads", count);
+    }
+    for (int i = 0; i < count; i++) {
+        threads[i].progress = &options->counters->progress;
+        threads[i].tiles = 0;
+        threads[i].bad_index = false;
+    }
+    bk_counters uncounted = {0}; /* Starting is not work that anyone asked for. */
+    *device = (bk_device){.counters = &uncounted,
+                          .pool = {.allocate = allocate, .release = release, .limit = INT64_MAX},
+                          .thread_count = count,
+                          .threads = threads};
+    const bk_status status = bk_probe(device);
+    device->counters = options->counters;
+    if (status == BK_OK)
+        *out = device;
+    else
+        bk_close(device);
+    return status;
+}
+
+void bk_close(bk_device *device) {
+    if (device == NULL)
+        return;
+    bk_pool_clear(&device->pool);
+    free(device->threads);
+    free(device);
+}
+
+/* Finds the first "name: value" line of a file in /proc. value is untouched if there is none. */
+static void read_field(const char *path, const char *name, char *value, size_t size) {
+    FILE *file = fopen(path, "re");
+    if (file == NULL)
+        return;
+    char line[256];
+    while (fgets(line, sizeof line, file) != NULL) {
+        const char *text = strchr(line, ':');
+        if (text != NULL && strncmp(line, name, strlen(name)) == 0) {
+            text += strspn(text, ": ");
+            snprintf(value, size, "%.*s", (int)strcspn(text, "\n"), text);
+            break;
+        }
+    }
+    fclose(file);
+}
+
+bk_status bk_describe(bk_device *device, bk_info *out) {
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    *out = (bk_info){.device = "cpu",
+                     .model = "CPU",
+                     .total = sysconf(_SC_PHYS_PAGES) * page,
+                     .available = sysconf(_SC_AVPHYS_PAGES) * page,
+                     .granularity = page};
+    (void)device;
+    read_field("/proc/cpuinfo", "model name", out->model, sizeof out->model);
+    char kilobytes[32] = "";
+    read_field("/proc/meminfo", "MemAvailable", kilobytes, sizeof kilobytes);
+    out->available = bk_max(out->available, strtoll(kilobytes, NULL, 10) * 1024);
+    struct utsname system;
+    if (uname(&system) == 0)
+        snprintf(out->driver, sizeof out->driver, "Linux %.56s", system.release);
+    return BK_OK;
+}
+
+bk_status bk_probe(bk_device *device) {
+    int64_t answer[BK_PROBE_POINTS];
+    return bk_probe_with(device, answer, answer);
+}
+
+bk_status bk_scratch(bk_device *device, int64_t size, void **out) {
+    return bk_pool_take(&device->pool, size, out);
+}
+
+void bk_scratch_free(bk_device *device, void *scratch) {
+    bk_pool_give(&device->pool, scratch);
+}
+
+void bk_scratch_limit(bk_device *device, int64_t size) {
+    device->pool.limit = size;
+    bk_pool_trim(&device->pool, size);
+}
+
+int64_t bk_scratch_held(const bk_device *device) {
+    return device->pool.held;
+}
+
+static void take_jobs(cpu_thread *thread, const bk_program *program, int64_t *taken, int64_t count,
+                      cpu_job *job, const void *context) {
+    if (program != NULL)
+        cpu_prepare(thread, program);
+    for (int64_t number; (number = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < count;) {
+        job(thread, context, number);
+        bk_count(thread->progress);
+    }
+}
+
+void cpu_parallel(bk_device *device, const bk_program *program, int64_t count, cpu_job *job,
+                  const void *context) {
+    int64_t taken = 0;
+    if (count == 1 || device->thread_count == 1) {
+        take_jobs(device->threads, program, &taken, count, job, context);
+        return;
+    }
+    /* Always the whole team: libgomp ends the threads that a smaller one leaves out. */
+#pragma omp parallel for num_threads(device->thread_count) schedule(static, 1)
+    for (int i = 0; i < device->thread_count; i++)
+        take_jobs(&device->threads[i], program, &taken, count, job, context);
+}
+
+static void copy_piece(cpu_thread *thread, const void *context, int64_t job) {
+    const bk_copy *copy = context;
+    const int64_t at = job * COPIED_PER_JOB;
+    (void)thread;
+    memcpy((char *)copy->to + at, (const char *)copy->from + at,
+           bk_min(COPIED_PER_JOB, copy->size - at));
+}
+
+bk_status bk_run(bk_device *device, const bk_task *task) {
+    if (task->kind != BK_COPY)
+        bk_count(&device->counters->launches);
+    switch (task->kind) {
+    case BK_COPY:
+        if (task->copy.size > 0)
+            cpu_parallel(device, NULL, bk_divide_up(task->copy.size, COPIED_PER_JOB), copy_piece,
+                         &task->copy);
+        break;
+    case BK_MAP:
+        cpu_map(device, &task->map);
+        break;
+    case BK_REDUCE:
+        return cpu_reduce(device, &task->reduce);
+    case BK_SCATTER:
+        return cpu_scatter(device, &task->scatter);
+    case BK_PACK:
+        cpu_pack(device, &task->pack);
+        break;
+    case BK_UNPACK:
+        cpu_unpack(device, &task->unpack);
+        break;
+    }
+    return BK_OK;
+}
+
+bk_status bk_wait(bk_device *device, bool *bad_index) {
+    *bad_index = false;
+    for (int i = 0; i < device->thread_count; i++) {
+        *bad_index |= device->threads[i].bad_index;
+        device->threads[i].bad_index = false;
+    }
+    return BK_OK;
+}

@@ -1,0 +1,168 @@
+/* Plain loops that the compiler vectorises. The loader picks each one's AVX2 or baseline copy. */
+#include "kernels/cpu/loops.h"
+
+#include "kernels/scalar.h"
+
+#ifdef __x86_64__
+#define VECTORISED __attribute__((target_clones("avx2", "default"))) static
+#else
+#define VECTORISED static
+#endif
+
+enum {
+    AHEAD = 32, /* How many scattered elements are being fetched at once. */
+    LANES = 8,  /* A fold's independent totals. Fixed, so that every machine adds in one order. */
+};
+
+#define DEFINE_APPLY(name, result, operand, expression)                                            \
+    VECTORISED void apply_##name(void *restrict out, const void *a, const void *b, int count) {    \
+        for (int i = 0; i < count; i++)                                                            \
+            ((bk_##result *)out)[i] =                                                              \
+                bk_op_##name(((const bk_##operand *)a)[i], ((const bk_##operand *)b)[i]);          \
+    }
+BK_OPS(DEFINE_APPLY)
+
+#define LIST_APPLY(name, ...) apply_##name,
+cpu_apply_loop *const cpu_applies[] = {BK_OPS(LIST_APPLY)};
+
+#define DEFINE_FOLD(name, cls)                                                                     \
+    VECTORISED void fold_##name(void *total, const void *values, int count) {                      \
+        const bk_##cls *value = values;                                                            \
+        bk_##cls folded = *(bk_##cls *)total;                                                      \
+        int i = 0;                                                                                 \
+        if (count >= 2 * LANES) {                                                                  \
+            bk_##cls lanes[LANES];                                                                 \
+            memcpy(lanes, value, sizeof lanes);                                                    \
+            for (i = LANES; i + LANES <= count; i += LANES)                                        \
+                for (int lane = 0; lane < LANES; lane++)                                           \
+                    lanes[lane] = bk_op_##name(lanes[lane], value[i + lane]);                      \
+            for (int lane = 0; lane < LANES; lane++)                                               \
+                folded = bk_op_##name(folded, lanes[lane]);                                        \
+        }                                                                                          \
+        for (; i < count; i++)                                                                     \
+            folded = bk_op_##name(folded, value[i]);                                               \
+        *(bk_##cls *)total = folded;                                                               \
+    }
+BK_FOLDS(DEFINE_FOLD)
+
+#define LIST_FOLD(name, cls) [BK_##name] = fold_##name,
+cpu_fold_loop *const cpu_folds[BK_OP_COUNT] = {BK_FOLDS(LIST_FOLD)};
+
+#define DEFINE_CLASS(cls)                                                                          \
+    VECTORISED void repeat_##cls(void *restrict out, const void *values, int count, int times) {   \
+        bk_##cls *to = out;                                                                        \
+        for (int i = 0; i < count; i++, to += times)                                               \
+            for (int j = 0; j < times; j++)                                                        \
+                to[j] = ((const bk_##cls *)values)[i];                                             \
+    }                                                                                              \
+    VECTORISED void select_##cls(void *restrict out, const int64_t *which, const void *yes,        \
+                                 const void *no, int count) {                                      \
+        for (int i = 0; i < count; i++) {                                                          \
+            const bk_##cls a = ((const bk_##cls *)yes)[i], b = ((const bk_##cls *)no)[i];          \
+            ((bk_##cls *)out)[i] = which[i] ? a : b;                                               \
+        }                                                                                          \
+    }
+BK_CLASSES(DEFINE_CLASS)
+
+#define LIST_CLASS(cls) {sizeof(bk_##cls), repeat_##cls, select_##cls},
+const cpu_class_loops cpu_classes[] = {BK_CLASSES(LIST_CLASS)};
+
+/* A prefetch never faults, so the address may be nonsense, as it is for BK_MISSING. */
+static inline void prefetch(const cpu_patch *patch, int64_t at, int64_t offset, size_t size) {
+    const uintptr_t address = (uintptr_t)patch->data + ((uint64_t)at + (uint64_t)offset) * size;
+    __builtin_prefetch((const void *)address); /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/* Runs `present` for each `value` of the patch and its `element`, or else `missing`. */
+#define WALK_SCATTERED(type, present, missing)                                                     \
+    for (int r = 0; r < p.rows; r++) {                                                             \
+        const int64_t start = p.start + r * p.down, *offsets = p.offsets + r * p.columns;          \
+        for (int c = 0; c < AHEAD && c < p.columns; c++)                                           \
+            prefetch(&p, start + c * p.across, offsets[c], sizeof(type));                          \
+        for (int c = 0; c < p.columns; c++, value++) {                                             \
+            if (c + AHEAD < p.columns)                                                             \
+                prefetch(&p, start + (c + AHEAD) * p.across, offsets[c + AHEAD], sizeof(type));    \
+            if (offsets[c] == BK_MISSING) {                                                        \
+                missing;                                                                           \
+                continue;                                                                          \
+            }                                                                                      \
+            type *element = (type *)p.data + (start + c * p.across + offsets[c]);                  \
+            present;                                                                               \
+        }                                                                                          \
+    }
+
+#define WALK_ROWS(type, present, missing)                                                          \
+    for (int r = 0; p.offsets != NULL && r < p.rows; r++)                                          \
+        prefetch(&p, p.start + r * p.down, p.offsets[r], sizeof(type));                            \
+    for (int r = 0; r < p.rows; r++) {                                                             \
+        const int64_t offset = p.offsets != NULL ? p.offsets[r] : 0;                               \
+        if (offset == BK_MISSING) {                                                                \
+            for (int c = 0; c < p.columns; c++, value++)                                           \
+                missing;                                                                           \
+            continue;                                                                              \
+        }                                                                                          \
+        type *row = (type *)p.data + (p.start + r * p.down + offset);                              \
+        if (p.across == 1) {                                                                       \
+            for (int c = 0; c < p.columns; c++, value++) {                                         \
+                type *element = row + c;                                                           \
+                present;                                                                           \
+            }                                                                                      \
+        } else {                                                                                   \
+            for (int c = 0; c < p.columns; c++, value++) {                                         \
+                type *element = row + c * p.across;                                                \
+                present;                                                                           \
+            }                                                                                      \
+        }                                                                                          \
+    }
+
+#define WALK(...)                                                                                  \
+    if (p.scattered) {                                                                             \
+        WALK_SCATTERED(__VA_ARGS__)                                                                \
+    } else {                                                                                       \
+        WALK_ROWS(__VA_ARGS__)                                                                     \
+    }
+
+/* The patch is copied so that the compiler knows that no store changes it. */
+#define DEFINE_DTYPE(name, text, type, cls)                                                        \
+    VECTORISED void load_##name(const cpu_patch *patch, void *restrict values) {                   \
+        const cpu_patch p = *patch;                                                                \
+        bk_##cls *value = values;                                                                  \
+        WALK(type, *value = bk_decode_##name(*element), *value = (bk_##cls){0})                    \
+    }                                                                                              \
+    VECTORISED void store_##name(const cpu_patch *patch, const void *values) {                     \
+        const cpu_patch p = *patch;                                                                \
+        const bk_##cls *value = values;                                                            \
+        WALK(type, *element = bk_encode_##name(*value), (void)0)                                   \
+    }                                                                                              \
+    static void add_##name(const cpu_patch *patch, const void *values) {                           \
+        const cpu_patch p = *patch;                                                                \
+        const bk_##cls *value = values;                                                            \
+        WALK_SCATTERED(                                                                            \
+            type,                                                                                  \
+            *element = bk_encode_##name(bk_op_ADD_##cls(bk_decode_##name(*element), *value)),      \
+            (void)0)                                                                               \
+    }
+BK_DTYPES(DEFINE_DTYPE)
+
+#define LIST_DTYPE(name, ...) {load_##name, store_##name, add_##name},
+const cpu_dtype_loops cpu_dtypes[] = {BK_DTYPES(LIST_DTYPE)};
+
+bool cpu_index(const bk_step *step, int64_t *restrict out, const int64_t *indices,
+               const int64_t *base, int count) {
+    const bk_step s = *step;
+    bool missing = false;
+    for (int i = 0; i < count; i++) {
+        const int64_t at = bk_bound(s.bounds, s.is_unsigned, indices[i], s.length);
+        missing |= at < 0;
+        out[i] = bk_offset(base != NULL ? base[i] : 0, at, s.stride);
+    }
+    return missing;
+}
+
+VECTORISED uint64_t nonzero(const int64_t *values, int count) {
+    uint64_t bits = 0;
+    for (int64_t i = 0; i < count; i++)
+        bits |= (uint64_t)(values[i] != 0) << i;
+    return bits;
+}
+uint64_t (*const cpu_nonzero)(const int64_t *values, int count) = nonzero;

@@ -1,0 +1,45 @@
+/* Typed loops, one for each op and dtype. Values are dense arrays of their class's type. */
+#ifndef BULKHEAD_KERNELS_CPU_LOOPS_H
+#define BULKHEAD_KERNELS_CPU_LOOPS_H
+
+#include "kernels/types.h"
+
+/* Where rows * columns values lie: value (r, c) is at data[start + r * down + c * across], moved by
+ * its offset. There is an offset for each value if `scattered`, or else one for each row. */
+typedef struct {
+    void *data;
+    int64_t start, down, across;
+    int rows, columns;
+    const int64_t *offsets; /* May be NULL, unless scattered. */
+    bool scattered;
+} cpu_patch;
+
+typedef struct {
+    void (*load)(const cpu_patch *patch, void *values);
+    void (*store)(const cpu_patch *patch, const void *values); /* In order. */
+    void (*add)(const cpu_patch *patch, const void *values);   /* In order, and scattered. */
+} cpu_dtype_loops;
+
+typedef struct {
+    int size;
+    /* Writes each of count values `times` times over. */
+    void (*repeat)(void *out, const void *values, int count, int times);
+    void (*select)(void *out, const int64_t *which, const void *yes, const void *no, int count);
+} cpu_class_loops;
+
+/* out overlaps neither a nor b. */
+typedef void cpu_apply_loop(void *out, const void *a, const void *b, int count);
+typedef void cpu_fold_loop(void *total, const void *values, int count);
+
+extern const cpu_dtype_loops cpu_dtypes[BK_DTYPE_COUNT];
+extern const cpu_class_loops cpu_classes[BK_CLASS_Z + 1];
+extern cpu_apply_loop *const cpu_applies[BK_OP_COUNT];
+extern cpu_fold_loop *const cpu_folds[BK_OP_COUNT]; /* For the ops that a bk_reduce can have. */
+
+/* A BK_INDEX step; base may be NULL. Returns whether an index was missing. */
+bool cpu_index(const bk_step *step, int64_t *out, const int64_t *indices, const int64_t *base,
+               int count);
+/* A bit for each of up to 64 values that is not zero. */
+extern uint64_t (*const cpu_nonzero)(const int64_t *values, int count);
+
+#endif

@@ -1,0 +1,90 @@
+/* Maps. Points may be visited in any order, so threads take runs of them as they come free. */
+#include "kernels/cpu/cpu.h"
+#include "kernels/rows.h"
+
+enum {
+    SMALL_TILE = 64, /* Below this, starting each step costs more than running it. */
+    CACHE_LINE = 64,
+    ROWS_AHEAD = 16,
+    PREFETCHED_BYTES = 512, /* Of a row. The processor notices the rest. */
+};
+
+static int64_t rows_per_job(const bk_rows *rows) {
+    return 8 * CPU_JOB / bk_max(rows->row_size, CACHE_LINE);
+}
+
+static inline void copy_rows(const bk_rows *rows, char *to, const int64_t *offsets, int count,
+                             size_t size) {
+    const char *table = rows->table;
+    for (int i = -ROWS_AHEAD; i < count; i++) {
+        if (i + ROWS_AHEAD < count && offsets[i + ROWS_AHEAD] != BK_MISSING)
+            for (size_t at = 0; at < size && at < PREFETCHED_BYTES; at += CACHE_LINE)
+                __builtin_prefetch(table + offsets[i + ROWS_AHEAD] + at);
+        if (i < 0)
+            continue;
+        if (offsets[i] == BK_MISSING)
+            memset(to + i * size, 0, size);
+        else
+            memcpy(to + i * size, table + offsets[i], size);
+    }
+}
+
+/* The ids are read once, into a buffer, since a client may be changing them. */
+static void gather_rows(cpu_thread *thread, const void *context, int64_t job) {
+    const bk_rows *rows = context;
+    const bk_step index = {.bounds = rows->bounds,
+                           .is_unsigned = rows->id_dtype == BK_UINT64,
+                           .length = rows->length,
+                           .stride = rows->row_stride};
+    int64_t *ids = (int64_t *)&thread->spare[0], *offsets = (int64_t *)&thread->spare[1];
+    const int64_t end = bk_min(rows->count, (job + 1) * rows_per_job(rows));
+    for (int64_t first = job * rows_per_job(rows); first < end; first += CPU_TILE) {
+        const int count = (int)bk_min(CPU_TILE, end - first);
+        const cpu_patch patch = {
+            .data = (void *)rows->ids, .start = first, .across = 1, .rows = 1, .columns = count};
+        cpu_dtypes[rows->id_dtype].load(&patch, ids);
+        if (cpu_index(&index, offsets, ids, NULL, count))
+            thread->bad_index |= bk_bounds_fail(rows->bounds);
+        char *to = rows->output + first * rows->row_size;
+        if (rows->row_size == 4) /* A constant size makes each copy one instruction. */
+            copy_rows(rows, to, offsets, count, 4);
+        else if (rows->row_size == 8)
+            copy_rows(rows, to, offsets, count, 8);
+        else
+            copy_rows(rows, to, offsets, count, rows->row_size);
+    }
+}
+
+static void map_points(cpu_thread *thread, const void *context, int64_t job) {
+    const bk_map *map = context;
+    const int64_t points = bk_points(map->program->shape, 0, map->program->rank);
+    const int64_t end = bk_min(points, (job + 1) * CPU_JOB);
+    for (int64_t at = job * CPU_JOB; at < end;) {
+        at += cpu_evaluate_next(thread, at, end);
+        const cpu_patch patch = cpu_tile_patch(thread, &map->output, map->offset);
+        cpu_dtypes[map->output.dtype].store(&patch, cpu_result(thread));
+    }
+}
+
+void cpu_map(bk_device *device, const bk_map *map) {
+    bk_rows rows;
+    if (bk_match_rows(map, &rows)) {
+        cpu_parallel(device, NULL, bk_divide_up(rows.count, rows_per_job(&rows)), gather_rows,
+                     &rows);
+        return;
+    }
+    bk_program program = *map->program;
+    bk_map arranged = *map;
+    arranged.program = &program;
+    const int down = program.rank - 2;
+    if (down > 0 && program.shape[down] * program.shape[down + 1] < SMALL_TILE) {
+        int longest = down;
+        for (int axis = 0; axis < down; axis++)
+            if (program.shape[axis] > program.shape[longest])
+                longest = axis;
+        bk_move_axis(&program, longest, down);
+        bk_move_entry(arranged.output.stride, longest, down);
+    }
+    cpu_parallel(device, &program, bk_divide_up(bk_points(program.shape, 0, program.rank), CPU_JOB),
+                 map_points, &arranged);
+}

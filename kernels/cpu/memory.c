@@ -1,0 +1,92 @@
+/* Arrays are memfds, and any host memory is already addressable. */
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "kernels/cpu/cpu.h"
+
+enum {
+    GAP = 2 << 20,      /* Also a huge page. */
+    CLAIMED = 16 << 20, /* Bytes allocated between ticks. */
+};
+
+static bk_status fail(const char *action, int64_t size) {
+    const bool full = errno == ENOMEM || errno == ENOSPC || errno == EFBIG;
+    return bk_fail(full ? BK_NO_MEMORY : BK_FAILED, "cannot %s an array of %" PRId64 " bytes: %s",
+                   action, size, strerror(errno));
+}
+
+bk_status bk_array_create(bk_device *device, int64_t size, int *fd) {
+    if (size / sysconf(_SC_PAGESIZE) > sysconf(_SC_PHYS_PAGES)) {
+        errno = ENOMEM; /* fallocate would take all that there is before it failed. */
+        return fail("create", size);
+    }
+    const int created = memfd_create("bulkhead-array", MFD_CLOEXEC);
+    if (created < 0)
+        return fail("create", size);
+    for (int64_t done = 0; done < size;) {
+        const int64_t piece = bk_min(CLAIMED, size - done);
+        if (fallocate(created, 0, done, piece) == 0) {
+            done += piece;
+            bk_count(&device->counters->progress);
+        } else if (errno != EINTR) {
+            const bk_status status = fail("create", size);
+            close(created);
+            return status;
+        }
+    }
+    *fd = created;
+    return BK_OK;
+}
+
+/* One reservation holds a gap, the readable mapping, a gap, the writable one and a last gap. */
+static int64_t spacing(int64_t size) {
+    return (bk_divide_up(size, GAP) + 1) * GAP;
+}
+
+bk_status bk_array_map(bk_device *device, int fd, int64_t size, bk_mapping *out) {
+    char *start = mmap(NULL, GAP + 2 * spacing(size), PROT_NONE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED)
+        return fail("map", size);
+    bk_mapping made = {start + GAP, start + GAP + spacing(size), size};
+    const int flags = MAP_SHARED | MAP_FIXED;
+    if (mmap(made.readable, size, PROT_READ, flags, fd, 0) == MAP_FAILED ||
+        mmap(made.writable, size, PROT_READ | PROT_WRITE, flags, fd, 0) == MAP_FAILED) {
+        const bk_status status = fail("map", size);
+        bk_array_unmap(device, &made);
+        return status;
+    }
+    *out = made;
+    return BK_OK;
+}
+
+void bk_array_unmap(bk_device *device, bk_mapping *mapping) {
+    (void)device;
+    if (mapping->readable != NULL)
+        munmap((char *)mapping->readable - GAP, GAP + 2 * spacing(mapping->size));
+    *mapping = (bk_mapping){0};
+}
+
+bk_status bk_pin(bk_device *device, void *host, int64_t size, void **address) {
+    (void)device;
+    (void)size;
+    *address = host;
+    return BK_OK;
+}
+
+void bk_unpin(bk_device *device, void *host) {
+    (void)device;
+    (void)host;
+}
+
+bk_status bk_drill(bk_device *device) {
+    (void)device;
+    volatile char *gap = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (gap == MAP_FAILED)
+        return fail("map", 1);
+    *gap = 1;
+    return bk_fail(BK_FAILED, "a store to an unmapped page did not fault");
+}
