@@ -137,10 +137,10 @@ static inline void prefetch(const cpu_patch *patch, int64_t at, int64_t offset, 
     static void add_##name(const cpu_patch *patch, const void *values) {                           \
         const cpu_patch p = *patch;                                                                \
         const bk_##cls *value = values;                                                            \
-        WALK_SCATTERED(                                                                            \
-            type,                                                                                  \
-            *element = bk_encode_##name(bk_op_ADD_##cls(bk_decode_##name(*element), *value)),      \
-            (void)0)                                                                               \
+        WALK_SCATTERED(type,                                                                       \
+                       *element =                                                                  \
+                           bk_encode_##name(bk_op_ADD_##cls(bk_decode_##name(*element), *value)),  \
+                       (void)0)                                                                    \
     }
 BK_DTYPES(DEFINE_DTYPE)
 

@@ -93,12 +93,12 @@ static void scatter_row(bk_device *device, const bk_scatter *scatter, int64_t fi
     const int64_t run = target->rank > 0 ? target->shape[target->rank - 1] : 1;
     for (int64_t element = 0; element < width;) {
         const int count = (int)bk_min(CPU_TILE, run - element % run);
-        const cpu_patch patch = {
-            .data = target->base.data,
-            .start = target->offsets[first] + locate(target, element),
-            .across = target->rank > 0 ? target->base.stride[target->rank - 1] : 0,
-            .rows = 1,
-            .columns = count};
+        const cpu_patch patch = {.data = target->base.data,
+                                 .start = target->offsets[first] + locate(target, element),
+                                 .across =
+                                     target->rank > 0 ? target->base.stride[target->rank - 1] : 0,
+                                 .rows = 1,
+                                 .columns = count};
         const void *values = &thread->spare[3];
         if (scatter->update.count > 0)
             loops->load(&patch, &thread->spare[3]);
