@@ -1,0 +1,121 @@
+"""The blocking connection.
+
+A call takes an idle channel, or opens one, and has it to itself until it returns. So threads share
+no state but a list, whose pop and append are atomic, and there is no lock to be held across a fork
+or a signal handler. A forked child forgets its parent's channels.
+"""
+
+import builtins
+import json
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from . import _errors, _native
+from ._base import Entry, Options, SocketPath, closed_error, open_channel, socket_path
+from ._handle import Handle
+
+_pools: "weakref.WeakSet[_Pool]" = weakref.WeakSet()
+
+
+class _Pool:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.closed = False
+        self.idle = [open_channel(path)]
+        _pools.add(self)
+
+    def run(self, verb: int, request: tuple[Any, ...]) -> Any:
+        try:
+            channel = self.idle.pop()
+        except IndexError:
+            if self.closed:
+                raise closed_error() from None
+            channel = open_channel(self.path)
+        reusable = True
+        try:
+            return channel.run(verb, request)
+        except _errors.MAY_OUTLAST_A_REQUEST as error:
+            reusable = False
+            if isinstance(error, ConnectionError):
+                self.idle.clear()  # They went to the same daemon.
+            raise
+        finally:
+            if reusable and not self.closed:
+                self.idle.append(channel)
+            else:
+                channel.close()
+
+
+def _forget_channels() -> None:
+    for pool in _pools:
+        pool.idle.clear()
+
+
+os.register_at_fork(after_in_child=_forget_channels)
+
+
+class Connection(Options):
+    """A connection to a daemon. Any thread may use it, and so may a forked child."""
+
+    def __init__(self, path: SocketPath | None = None) -> None:
+        self._pool = _Pool(socket_path(path))
+
+    @property
+    def path(self) -> str:
+        """The daemon's socket."""
+        return self._pool.path
+
+    def query(self, text: str, /, **arguments: Any) -> Any:
+        """Runs a request. Returns its last statement's value: an ndarray, a tuple or None."""
+        return self._pool.run(_native.QUERY, (text, arguments, self._bounds, self._timeout_us))
+
+    def list(self, name: str | None = None) -> builtins.list[Entry]:
+        """The stored arrays in order of name, or just the one of this name if there is one."""
+        return [Entry(*entry) for entry in self._pool.run(_native.LIST, (name,))]
+
+    def status(self) -> dict[str, Any]:
+        """The daemon's workers and counters."""
+        return dict(json.loads(self._pool.run(_native.STATUS, ())))
+
+    def drill(self) -> dict[str, Any]:
+        """Faults the serving worker, and returns the report once another is serving."""
+        return dict(json.loads(self._pool.run(_native.DRILL, ())))
+
+    def close(self) -> None:
+        """Requests that other threads are waiting for still finish."""
+        self._pool.closed = True
+        self._pool.idle.clear()
+
+    def __getitem__(self, name: str) -> Handle:
+        return Handle(self, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        value = np.asarray(value) if isinstance(value, tuple | list) else value
+        self.query("target = value", target=self[name], value=value)
+
+    def __delitem__(self, name: str) -> None:
+        self.query("del target", target=self[name])
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name != "" and bool(self.list(name))
+
+    def __iter__(self) -> Iterator[str]:
+        return (entry.name for entry in self.list())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<bulkhead.Connection to {self.path!r}>"
+
+
+def connect(path: SocketPath | None = None) -> Connection:
+    """Connects to the socket at path, else $BULKHEAD_SOCKET, else the user's, else the system's."""
+    return Connection(path)

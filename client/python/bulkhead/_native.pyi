@@ -1,0 +1,37 @@
+from typing import Any, NewType
+
+VERSION: str
+
+# The verbs, with the request that each takes and the value that it gives.
+QUERY: int  # (text, arguments, bounds, timeout in microseconds): the result
+LIST: int  # (a name or None,): a list of (name, dtype, shape, damaged)
+STATUS: int  # (): JSON
+DRILL: int  # (): JSON
+
+Ticket = NewType("Ticket", object)
+
+class Channel:
+    """One connection to the daemon, for one thread at a time."""
+
+    def __init__(self, path: bytes, /) -> None: ...
+    def run(self, verb: int, request: tuple[Any, ...], /) -> Any:
+        """Waits without the GIL. If a signal handler raises, the request is cancelled."""
+
+    def send(self, verb: int, request: tuple[Any, ...], /) -> Ticket: ...
+    def fileno(self) -> int:
+        """Readable when collect has work to do."""
+
+    def collect(self) -> Ticket | None:
+        """A ticket that has stopped being pending since it was sent."""
+
+    def close(self) -> None:
+        """Fails what is pending. Those tickets are not collected."""
+
+def pending(ticket: Ticket, /) -> bool: ...
+def redeem(ticket: Ticket, /) -> Any:
+    """The value or the error of a ticket that is not pending."""
+
+def discard(ticket: Ticket, /) -> None:
+    """Frees its call, after cancelling it if it is pending."""
+
+def default_socket() -> str: ...

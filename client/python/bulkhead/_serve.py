@@ -1,0 +1,63 @@
+"""A private daemon, from the programs inside this package."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import _errors
+from ._connection import Connection
+
+PROGRAMS = Path(__file__).resolve().parent / "bin"
+STOP_SECONDS = 30
+# A socket's address holds 107 bytes, and the daemon first binds a slightly longer name.
+LONGEST_TEMPORARY_DIRECTORY = 64
+
+
+def _stop(daemon: subprocess.Popen[bytes]) -> None:
+    daemon.terminate()
+    try:
+        daemon.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        daemon.kill()
+        daemon.wait()
+
+
+@contextlib.contextmanager
+def serve(device: str = "auto", *, memory: int | str | None = None) -> Iterator[Connection]:
+    """Runs a private daemon, and yields a connection to it. Its arrays go when it stops.
+
+    device is "auto", "cpu", "cuda" or "cuda:N". memory is a budget in bytes, or such as "2G".
+    The daemon stops when the block is left, or when this process and its forked children are gone.
+    """
+    fits = len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMPORARY_DIRECTORY
+    owner = os.getpid()
+    with contextlib.ExitStack() as cleanup:
+        directory = Path(tempfile.mkdtemp(prefix="bulkhead-", dir=None if fits else "/tmp"))
+        cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
+        socket, log = directory / "socket", directory / "log"
+        command = [str(PROGRAMS / "bulkheadd"), "--exit-with-stdin", f"--device={device}"]
+        command += [f"--socket={socket}", f"--state-dir={directory}"]
+        command += [] if memory is None else [f"--memory={memory}"]
+        with log.open("wb") as output:
+            # In a session of its own, so that Ctrl-C interrupts a request and not the daemon.
+            daemon = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+            )
+        cleanup.enter_context(daemon)
+        cleanup.callback(_stop, daemon)
+        while not socket.exists():
+            if daemon.poll() is not None:
+                cause = log.read_text(errors="replace").strip()
+                raise _errors.UnavailableError(f"bulkheadd did not start: {cause}")
+            time.sleep(0.002)
+        try:
+            with Connection(socket) as connection:
+                yield connection
+        finally:
+            if os.getpid() != owner:
+                cleanup.pop_all()  # A forked child leaves its parent's daemon running.

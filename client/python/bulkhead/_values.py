@@ -1,0 +1,73 @@
+"""What the extension needs from Python. It looks up the names in __all__ when it is imported."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy import empty, ndarray
+
+from . import _errors
+
+__all__ = ["CODES", "DTYPES", "empty", "error", "ndarray", "prepare"]
+
+# In the order of bh_dtype, which starts at 1.
+DTYPES = tuple(
+    np.dtype(kind)
+    for kind in (
+        *(np.bool_, np.int8, np.int16, np.int32, np.int64),
+        *(np.uint8, np.uint16, np.uint32, np.uint64),
+        *(np.float16, np.float32, np.float64, np.complex64, np.complex128, ml_dtypes.bfloat16),
+    )
+)
+CODES = {dtype: code for code, dtype in enumerate(DTYPES, start=1)}
+NUMBERS: tuple[type[Any], ...] = (int, float, complex)
+OUTCOMES: tuple[_errors.Outcome, ...] = (None, "not applied", "unknown")
+
+
+class Stored:
+    """As an argument, the stored array of this name."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"an array's name is a str, not {type(name).__name__}")
+        self.name = name
+
+
+def error(name: str, message: bytes, outcome: int) -> _errors.Error:
+    made = _errors.CLASSES.get(name, _errors.Error)(message.decode(errors="replace"))
+    made.outcome = OUTCOMES[outcome]
+    return made
+
+
+def _dense(name: str, value: Any) -> np.ndarray:
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        value = np.from_dlpack(value)
+    array = np.asarray(value)
+    if isinstance(value, list | range) and array.size == 0:
+        array = array.astype(np.int64)  # As a[[]] does. NumPy's float64 could not be an index.
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    if native not in CODES:
+        what = f"a {type(value).__name__} of dtype {array.dtype}"
+        raise _errors.TypeError(f"argument {name!r} is {what}, which Bulkhead does not have")
+    return np.asarray(array, native, order="C")
+
+
+def prepare(name: str, value: Any) -> object:
+    """An argument in a form that the extension binds.
+
+    That is a Python number, a dense ndarray in native byte order, a tuple of one 0-d array for a
+    typed scalar, or a str for a stored array.
+    """
+    if isinstance(value, Stored):
+        return value.name
+    if isinstance(value, np.generic):
+        return (_dense(name, value),)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise _errors.OverflowError(f"argument {name!r} does not fit in 64 bits")
+    for number in NUMBERS:
+        if isinstance(value, number):  # A subclass, such as an IntEnum.
+            return number(value)
+    if isinstance(value, tuple):
+        # Treating it as an array would quietly change the meaning of a[argument].
+        raise _errors.TypeError(f"argument {name!r} is a tuple: pass a list, or each item alone")
+    return _dense(name, value)

@@ -1,0 +1,46 @@
+/* bulkhead._native: the work that is done on every call, over Python's limited API.
+ *
+ * It reaches NumPy through the buffer protocol and ordinary calls, so one binary serves every later
+ * Python and NumPy. Whatever is rare is left to bulkhead._values. Functions that can fail return
+ * NULL or false with an exception set, and all of them need the GIL. */
+#ifndef BULKHEAD_PYTHON_NATIVE_H
+#define BULKHEAD_PYTHON_NATIVE_H
+
+#include <Python.h>
+
+#include "client/bulkhead.h"
+
+/* The size of a channel's shared buffer. Arguments may take half, and results have the rest. */
+enum { SHARED_SIZE = 4 << 20 };
+
+/* Taken from bulkhead._values at import, and kept for good. That module describes each. */
+typedef struct {
+    PyObject *ndarray, *empty, *dtypes, *codes, *prepare, *error, *dtype_attribute;
+} python_side;
+extern python_side python;
+
+/* Where a call's array arguments lie until it ends. */
+typedef struct {
+    char *shared;       /* The shared buffer, which small arguments are copied to. */
+    size_t used, room;  /* Of it, for arguments. */
+    PyObject *borrowed; /* A list of the other arguments, or NULL. */
+} argument_store;
+
+/* UTF-8 that lives as long as text. Refuses a NUL, which would cut it short. */
+const char *c_string(PyObject *text);
+
+/* Binds each item of a dict. */
+bool bind_arguments(bh_query *query, PyObject *arguments, argument_store *store);
+
+bool results_init(void);
+
+/* The value of a finished result, or else its error. Takes the result over. An array that could
+ * be in the shared buffer is copied out, and a larger one keeps the result alive instead. */
+PyObject *query_value(bh_result *result);
+PyObject *listing_value(bh_result *result);
+PyObject *json_value(bh_result *result);
+
+/* Sets the exception for a status, and returns NULL. */
+PyObject *raise_status(bh_status status, const char *message, bh_outcome outcome);
+
+#endif
