@@ -1,0 +1,1 @@
+"""Runs requests in NumPy and in Bulkhead, and compares them. See docs/development.md."""

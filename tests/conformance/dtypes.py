@@ -1,0 +1,37 @@
+"""The language's dtypes, and its one rule for converting between them."""
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+BOOL = np.dtype(bool)
+SIGNED = [np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)]
+UNSIGNED = [np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)]
+INTEGERS = SIGNED + UNSIGNED
+FLOATS = [np.dtype(f"float{bits}") for bits in (16, 32, 64)]
+COMPLEX = [np.dtype("complex64"), np.dtype("complex128")]
+BFLOAT16 = np.dtype(bfloat16)
+REAL = [BOOL, *INTEGERS, *FLOATS]
+ALL = [*REAL, *COMPLEX, BFLOAT16]
+INEXACT = frozenset([*FLOATS, *COMPLEX, BFLOAT16])
+# Dtype.name is slow.
+NAMES = {dtype: dtype.name for dtype in ALL}
+
+
+def parts(array):
+    """The real arrays that make up an inexact one, in dtypes that NumPy computes with."""
+    if array.dtype == BFLOAT16:
+        return [array.astype(np.float32)]
+    return [array.real, array.imag] if array.dtype.kind == "c" else [array]
+
+
+def cast(value, dtype):
+    """NumPy's astype, except that floats saturate at an integer's limits, and NaN gives 0."""
+    value, dtype = np.asarray(value), np.dtype(dtype)
+    if dtype.kind not in "iu" or value.dtype not in INEXACT:
+        return value.astype(dtype)
+    limits = np.iinfo(dtype)
+    real = np.trunc(parts(value)[0].astype(np.float64))
+    under, over = real <= float(limits.min), real >= float(limits.max)
+    result = np.where(under | over | np.isnan(real), 0, real).astype(dtype)
+    result[under], result[over] = limits.min, limits.max
+    return result

@@ -1,0 +1,136 @@
+"""Operators and elementwise functions."""
+
+import operator
+
+import numpy as np
+
+from . import rounding
+from .dtypes import BFLOAT16, cast
+from .rounding import Between, certain, high, low, moved
+
+NUMBERS = (bool, int, float, complex)
+ON_COMPLEX = {operator.add, operator.sub, operator.mul, operator.neg, operator.pos}
+MONOTONE = {operator.add, operator.sub, operator.mul, operator.truediv, operator.neg}
+
+
+def require_real(*values, allow_complex=False):
+    """The rule that complex and bfloat16 have only the operations listed for them."""
+    for value in values:
+        dtype = np.asarray(low(value)).dtype
+        if dtype == BFLOAT16 or (dtype.kind == "c" and not allow_complex):
+            raise TypeError(f"not supported for {dtype}")
+
+
+def within_64_bits(number):
+    if isinstance(number, int) and not -(2**63) <= number < 2**64:
+        raise OverflowError("beyond 64 bits")
+    return number
+
+
+def _on_numbers(op, *numbers):
+    if all(isinstance(number, int) for number in numbers) and numbers[-1] > 64:
+        base = abs(numbers[0])
+        if (op is operator.pow and base > 1) or (op is operator.lshift and base > 0):
+            raise OverflowError("beyond 64 bits")  # Python would take for ever to get there.
+    if op is operator.invert and isinstance(numbers[0], bool):
+        return ~int(numbers[0])
+    return within_64_bits(op(*numbers))
+
+
+def _complex_product(value, a, b):
+    """NumPy's own may use fused multiply-add."""
+    a, b = cast(a, value.dtype), cast(b, value.dtype)
+    product = np.empty(value.shape, value.dtype)
+    product.real = a.real * b.real - a.imag * b.imag
+    product.imag = a.real * b.imag + a.imag * b.real
+    return product[()]
+
+
+def _power(value, base, exponent):
+    result = rounding.transcendental(value, np.power, base, exponent)
+    # NumPy takes a square root when the exponent is 0.5 throughout a loop, which depends on the
+    # layout unless it is a Python number. The two differ at -0.0 and -inf.
+    base = cast(base, value.dtype)
+    root = (cast(exponent, value.dtype) == 0.5) & np.signbit(base) & (np.isinf(base) | (base == 0))
+    if type(exponent) in NUMBERS or not root.any():
+        return result
+    edge = np.where(base == 0, 0, np.inf).astype(value.dtype)
+    return Between(np.where(root, -edge, low(result)), np.where(root, edge, high(result)))
+
+
+def operate(op, *operands):
+    if all(type(operand) in NUMBERS for operand in operands):
+        return _on_numbers(op, *operands)
+    require_real(*operands, allow_complex=op in ON_COMPLEX)
+    if any(isinstance(operand, Between) for operand in operands):
+        divisor = operands[-1]
+        pole = op is operator.truediv and np.any((low(divisor) <= 0) & (high(divisor) >= 0))
+        if op not in MONOTONE or (pole and isinstance(divisor, Between)):
+            raise rounding.Unspecified
+        return rounding.monotone(op, *operands)
+    value = op(*operands)
+    kind = np.asarray(value).dtype.kind
+    if op is operator.mul and kind == "c":
+        return _complex_product(value, *operands)
+    if op is operator.pow and kind == "f":
+        return _power(value, *operands)
+    return value
+
+
+def exact(function):
+    def apply(*operands):
+        require_real(*operands)
+        return function(*certain(operands))
+
+    return apply
+
+
+def transcendental(function):
+    return lambda x: rounding.transcendental(exact(function)(x), function, x)
+
+
+def choosing(function):
+    """minimum, maximum or clip."""
+
+    def apply(*operands):
+        value = exact(function)(*operands)
+        if value.dtype.kind != "f":
+            return value
+        negative = positive = False
+        for operand in operands:
+            if operand is not None:
+                operand = cast(operand, value.dtype)
+                negative = negative | ((operand == 0) & np.signbit(operand))
+                positive = positive | ((operand == 0) & ~np.signbit(operand))
+        return rounding.either_zero(value, negative & positive)
+
+    return apply
+
+
+def where(condition, *branches):
+    require_real(condition, *branches)
+    value = moved(lambda *xs: np.where(certain(condition), *xs), *branches)
+    for branch in branches:
+        if type(branch) is int:
+            np.array(branch, value.dtype)  # NumPy 2.5 raises OverflowError, and 2.4 wraps.
+    return value
+
+
+def astype(x, dtype):
+    low(x).astype(dtype)
+    return moved(lambda x: cast(x, dtype)[() if isinstance(x, np.generic) else ...], x)
+
+
+FUNCTIONS = {
+    "where": where,
+    "astype": astype,
+    **{name: choosing(getattr(np, name)) for name in ("minimum", "maximum", "clip")},
+    **{
+        name: exact(getattr(np, name))
+        for name in ["abs", "sqrt", "floor", "ceil", "isnan", "isfinite"]
+    },
+    **{
+        name: transcendental(getattr(np, name))
+        for name in ["exp", "log", "log1p", "tanh", "sin", "cos"]
+    },
+}

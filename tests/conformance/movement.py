@@ -1,0 +1,134 @@
+"""Functions that make arrays or move their elements.
+
+Those that index take the request's bounds first. Those that write return the target's new contents,
+and leave the target alone.
+"""
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from . import indexing
+from .dtypes import cast
+from .elementwise import exact, require_real
+from .rounding import Unspecified, admits
+
+
+def _indices(indices, mode, bounds):
+    """An explicit mode wins over the request's bounds, and acts on single integers too."""
+    if mode not in (None, "raise", "wrap", "clip"):
+        raise ValueError("no such mode")
+    if mode is not None and np.asarray(indices).dtype.kind in "biu":
+        indices = np.asarray(indices)
+        indices = indices.astype(np.intp) if indices.dtype == bool else indices
+    return indices, mode or bounds
+
+
+def _along(array, axis):
+    """The array and the axis that a function works along: all of it in C order, for None."""
+    if axis is None:
+        return array.flatten(), 0
+    return array, normalize_axis_index(axis, array.ndim)
+
+
+def _bounded(array, axis, indices, bounds):
+    work, inner = indexing.padded(array, [axis] * indexing.is_index_array(indices), bounds)
+    return work, inner, indexing.bound(indices, array.shape[axis], bounds)
+
+
+def take(bounds, array, indices, axis=None, *, mode=None):
+    indices, bounds = _indices(indices, mode, bounds)
+    array, axis = _along(np.atleast_1d(array), axis)
+    work, _, indices = _bounded(array, axis, indices, bounds)
+    return np.take(work, indices, axis)
+
+
+def take_along_axis(bounds, array, indices, axis=-1):
+    array, axis = _along(array, axis)
+    work, _, bounded = _bounded(array, axis, indices, bounds)
+    return np.take_along_axis(work, bounded, axis)
+
+
+def put(bounds, array, indices, values, mode=None):
+    np.put(np.zeros(1), np.zeros(0, getattr(indices, "dtype", int)), 0)  # It refuses some dtypes.
+    indices, bounds = _indices(indices, mode, bounds)
+    work, inner, indices = _bounded(array.flatten(), 0, indices, bounds)
+    indexing.store(lambda v: np.put(work, indices, v), values, array.dtype)
+    return inner.reshape(array.shape)
+
+
+def put_along_axis(bounds, array, indices, values, axis):
+    source, axis = _along(array, axis)
+    work, inner, indices = _bounded(source, axis, indices, bounds)
+    indexing.store(lambda v: np.put_along_axis(work, indices, v, axis), values, array.dtype)
+    return inner.reshape(array.shape)
+
+
+def filling(function):
+    def apply(bounds, array, *rest):
+        *mask, values = rest
+        require_real(*mask)
+        work = array.copy()
+        indexing.store(lambda v: function(work, *mask, v), values, array.dtype)
+        return work
+
+    return apply
+
+
+def searchsorted(keys, values, side="left"):
+    found = exact(lambda keys, values: np.searchsorted(keys, values, side))(keys, values)
+    keys = np.asarray(keys)
+    if not admits(np.sort(keys) + 0, keys + 0).all():
+        raise Unspecified
+    return found
+
+
+def selecting(function):
+    def apply(condition, array, *axis, **keywords):
+        require_real(condition)
+        return function(condition, array, *axis, **keywords)
+
+    return apply
+
+
+def array(value, dtype=None):
+    result = np.array(value, dtype)
+    indexing.store(lambda v: np.copyto(result, np.array(v, dtype)), value, result.dtype)
+    return result
+
+
+def full(shape, value, dtype=None):
+    result = np.full(shape, value, dtype)
+    indexing.store(lambda v: np.copyto(result, v, "unsafe"), value, result.dtype)
+    return result
+
+
+def arange(*arguments, dtype=None):
+    result = np.arange(*arguments, dtype=dtype)
+    require_real(result)
+    return result
+
+
+def construct(scalar_type, value):
+    """A dtype called as a function, as in int32(3)."""
+    scalar_type(value)
+    return cast(value, scalar_type)[()]
+
+
+FUNCTIONS = {
+    "array": array,
+    "full": full,
+    "arange": arange,
+    "searchsorted": searchsorted,
+    "compress": selecting(np.compress),
+    "extract": selecting(np.extract),
+    "len": len,
+    **{name: getattr(np, name) for name in ["zeros", "ones", "concatenate", "ix_"]},
+    **{name: exact(getattr(np, name)) for name in ["nonzero", "flatnonzero", "argwhere"]},
+}
+VIEWS = ["transpose", "reshape", "ravel", "diagonal", "broadcast_to"]
+GATHERS = {"take": take, "take_along_axis": take_along_axis}
+SCATTERS = {
+    "put": put,
+    "put_along_axis": put_along_axis,
+    **{name: filling(getattr(np, name)) for name in ["place", "putmask", "fill_diagonal"]},
+}
