@@ -110,7 +110,11 @@ def at(ufunc, array, key, values, bounds):
         values = values.astype(np.float32)
 
     def update(start, values, ufunc=ufunc):
-        return indexing.written(start, key, bounds, lambda work, k: ufunc.at(work, k, values))
+        def change(work, key):
+            # Left to broadcast a row of values over a 2-d index, NumPy reads past the row's end.
+            ufunc.at(work, key, np.broadcast_to(values, work[key].shape).copy())
+
+        return indexing.written(start, key, bounds, change)
 
     def apply(start):
         value = update(start, values)
