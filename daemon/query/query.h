@@ -14,10 +14,12 @@ enum {
     BQ_MAX_TEXT = 65536, /* Bytes in a request's text. */
     BQ_MAX_NESTING = 64, /* Depth of an expression. */
     BQ_MAX_STATEMENTS = 64,
-    BQ_MAX_NAMES = 64,       /* Distinct names in a request, local ones included. */
-    BQ_MAX_RESULTS = 64,     /* Arrays in a result. */
-    BQ_MAX_OPERATIONS = 4096 /* Operators, calls and subscripts in a request. */
+    BQ_MAX_NAMES = 64,        /* Distinct names in a request, local ones included. */
+    BQ_MAX_RESULTS = 64,      /* Arrays in a result. */
+    BQ_MAX_OPERATIONS = 4096, /* Operators, calls and subscripts in a request. */
+    BQ_MAX_PLAN = 32 << 20,   /* Bytes to plan one, which also bounds the time to admit it. */
 };
+#define BQ_MAX_POINTS ((int64_t)1 << 40) /* Elements that one task visits. */
 
 /* Numbered as the protocol's errors are. */
 typedef enum {

@@ -1,0 +1,32 @@
+/* NumPy 2's rules for dtypes: promotion, permitted casts, and the ops that make a cast. */
+#ifndef BULKHEAD_QUERY_DTYPE_H
+#define BULKHEAD_QUERY_DTYPE_H
+
+#include "daemon/query/query.h"
+
+/* A "same_kind" cast never moves to an earlier one. */
+typedef enum { BQ_BOOLEAN, BQ_UNSIGNED, BQ_SIGNED, BQ_FLOATING, BQ_COMPLEX_FLOATING } bq_family;
+
+bq_family bq_dtype_family(bk_dtype dtype);
+bool bq_find_dtype(const char *name, bk_dtype *out);
+
+static inline bool bq_is_integer(bk_dtype dtype) {
+    return bq_dtype_family(dtype) == BQ_UNSIGNED || bq_dtype_family(dtype) == BQ_SIGNED;
+}
+
+/* Of an integer dtype. */
+__int128 bq_lowest(bk_dtype dtype);
+__int128 bq_highest(bk_dtype dtype);
+
+bool bq_casts_safely(bk_dtype from, bk_dtype to);
+bk_dtype bq_promote(bk_dtype a, bk_dtype b);
+/* The dtype that a number takes on meeting an array of this one. */
+bk_dtype bq_promote_number(bk_dtype dtype, const bq_number *number);
+
+/* Appends the ops, at most three, that turn a value of one dtype into a value of the other. */
+void bq_chain_cast(bk_chain *chain, bk_dtype from, bk_dtype to);
+/* The widest dtype of the same class, which holds any result of an op on this one. */
+bk_dtype bq_widest(bk_dtype dtype);
+bk_dtype bq_op_dtype(bk_op op); /* Likewise, for the result of an op. */
+
+#endif

@@ -1,0 +1,540 @@
+/* Recursive descent over Python's grammar for simple statements. Python that the language leaves
+ * out is recognised where it begins, so that the error can say what to write instead. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/query/dtype.h"
+#include "daemon/query/lexer.h"
+#include "daemon/query/tree.h"
+
+typedef struct {
+    bq_scope scope;
+    bq_lexer lexer;
+    bq_query *query;
+    int nesting, operations;
+    const bq_expr *write; /* The first call in this statement that changes an array. */
+} parser;
+
+enum { COMPARISON = 1, UNARY = 8, MAX_QUOTED = 80 };
+
+static const struct {
+    const char *spelling, *update;
+    int precedence;
+    bq_ufunc ufunc;
+} operators[] = {
+    {"<", "", COMPARISON, BQ_LESS},
+    {"<=", "", COMPARISON, BQ_LESS_EQUAL},
+    {">", "", COMPARISON, BQ_GREATER},
+    {">=", "", COMPARISON, BQ_GREATER_EQUAL},
+    {"==", "", COMPARISON, BQ_EQUAL},
+    {"!=", "", COMPARISON, BQ_NOT_EQUAL},
+    {"|", "|=", 2, BQ_OR},
+    {"^", "^=", 3, BQ_XOR},
+    {"&", "&=", 4, BQ_AND},
+    {"<<", "<<=", 5, BQ_LEFT_SHIFT},
+    {">>", ">>=", 5, BQ_RIGHT_SHIFT},
+    {"+", "+=", 6, BQ_ADD},
+    {"-", "-=", 6, BQ_SUBTRACT},
+    {"*", "*=", 7, BQ_MULTIPLY},
+    {"/", "/=", 7, BQ_DIVIDE},
+    {"//", "//=", 7, BQ_FLOOR_DIVIDE},
+    {"%", "%=", 7, BQ_REMAINDER},
+    {"**", "**=", UNARY + 1, BQ_POWER},
+};
+
+static const struct {
+    const char *spelling, *advice;
+} left_out[] = {
+    {"if", ": use where(condition, x, y)"},
+    {"and", ": use (x) & (y)"},
+    {"or", ": use (x) | (y)"},
+    {"not", ": use ~(x)"},
+    {"is", ": use =="},
+    {"in", ": use searchsorted or =="},
+    {"for", ": index with an array"},
+    {"while", ": index with an array"},
+    {"import", ": NumPy's names are always there"},
+    {"from", ": NumPy's names are always there"},
+    {"return", ": the last statement's value is the result"},
+    {"@", ": use (x * y).sum(axis=...)"},
+    /* clang-format off */
+    {"{", ""}, {"as", ""}, {"assert", ""}, {"async", ""}, {"await", ""}, {"break", ""},
+    {"class", ""}, {"continue", ""}, {"def", ""}, {"elif", ""}, {"else", ""}, {"except", ""},
+    {"finally", ""}, {"global", ""}, {"lambda", ""}, {"nonlocal", ""}, {"pass", ""},
+    {"raise", ""}, {"try", ""}, {"with", ""}, {"yield", ""},
+    /* clang-format on */
+};
+
+static const struct {
+    const char *name;
+    bq_value value;
+} constants[] = {
+    {"None", {.kind = BQ_IS_NONE}},
+    {"newaxis", {.kind = BQ_IS_NONE}},
+    {"Ellipsis", {.kind = BQ_IS_ELLIPSIS}},
+    {"False", {BQ_IS_NUMBER, .number = {BQ_BOOL, .integer = 0}}},
+    {"True", {BQ_IS_NUMBER, .number = {BQ_BOOL, .integer = 1}}},
+    {"inf", {BQ_IS_NUMBER, .number = {BQ_FLOAT, .re = INFINITY}}},
+    {"nan", {BQ_IS_NUMBER, .number = {BQ_FLOAT, .re = NAN}}},
+    {"pi", {BQ_IS_NUMBER, .number = {BQ_FLOAT, .re = M_PI}}},
+};
+
+#define COUNT(array) (int)(sizeof(array) / sizeof(array)[0])
+#define fail_at(p, ...) bq_fail_at(&(p)->lexer, __VA_ARGS__)
+
+static bool find_constant(const char *name, bq_value *out) {
+    for (int i = 0; i < COUNT(constants); i++)
+        if (strcmp(name, constants[i].name) == 0) {
+            *out = constants[i].value;
+            return true;
+        }
+    out->kind = BQ_IS_DTYPE;
+    return bq_find_dtype(name, &out->dtype);
+}
+
+static const char *find_advice(const char *spelling) {
+    for (int i = 0; i < COUNT(left_out); i++)
+        if (strcmp(spelling, left_out[i].spelling) == 0)
+            return left_out[i].advice;
+    return NULL;
+}
+
+static bool is_keyword(const char *word) {
+    return find_advice(word) != NULL || strcmp(word, "del") == 0;
+}
+
+const char *bq_refuse_argument_name(const char *name) {
+    bq_value unused;
+    if (!bq_is_identifier(name))
+        return "it is not an identifier";
+    if (*name == '_')
+        return "a name that starts with _ is local to the request";
+    if (is_keyword(name) || find_constant(name, &unused))
+        return "the name is reserved";
+    return NULL;
+}
+
+/* Tokens. */
+
+static const char *spell(parser *p) {
+    const bq_token *token = &p->lexer.token;
+    return memcpy(bq_new(p, char, token->length + 1), token->start, token->length);
+}
+
+static _Noreturn void unexpected(parser *p, const char *wanted) {
+    const bq_token *token = &p->lexer.token;
+    const char *spelling = spell(p), *advice = find_advice(spelling);
+    if (advice != NULL)
+        fail_at(p, token->start, BQ_SYNTAX_ERROR, "'%s' is not supported%s", spelling, advice);
+    if (token->kind == BQ_END || token->kind == BQ_NEWLINE || token->length > MAX_QUOTED)
+        fail_at(p, token->start, BQ_SYNTAX_ERROR, "expected %s", wanted);
+    fail_at(p, token->start, BQ_SYNTAX_ERROR, "expected %s, not '%s'", wanted, spelling);
+}
+
+static bool at(const parser *p, const char *spelling) {
+    return bq_token_is(&p->lexer.token, spelling);
+}
+
+static bool accept(parser *p, const char *spelling) {
+    if (!at(p, spelling))
+        return false;
+    bq_lexer_next(&p->lexer);
+    return true;
+}
+
+static bool next_is(const parser *p, const char *spelling) {
+    bq_lexer ahead = p->lexer;
+    bq_lexer_next(&ahead);
+    return bq_token_is(&ahead.token, spelling);
+}
+
+static void close_bracket(parser *p, const char *bracket) {
+    if (!accept(p, bracket))
+        unexpected(p, *bracket == ')' ? "',' or ')'" : "',' or ']'");
+}
+
+static const char *take_word(parser *p) {
+    const char *word = spell(p);
+    if (p->lexer.token.kind != BQ_WORD || is_keyword(word))
+        unexpected(p, "a name");
+    bq_lexer_next(&p->lexer);
+    return word;
+}
+
+static bool at_statement_end(const parser *p) {
+    return p->lexer.token.kind == BQ_END || p->lexer.token.kind == BQ_NEWLINE || at(p, ";");
+}
+
+/* Trees. */
+
+static bq_expr *make(parser *p, const char *start, int kind, int count) {
+    if (kind >= BQ_EXPR_SUBSCRIPT && ++p->operations > BQ_MAX_OPERATIONS)
+        fail_at(p, start, BQ_LIMIT_ERROR, "a request may have at most %d operations",
+                BQ_MAX_OPERATIONS);
+    bq_expr *expr = bq_new(p, bq_expr, 1);
+    *expr = (bq_expr){.kind = kind, .count = count, .start = start};
+    expr->items = count > 0 ? bq_new(p, bq_expr *, count) : NULL;
+    return expr;
+}
+
+static bq_expr *make_literal(parser *p, const char *start, bq_value value) {
+    bq_expr *expr = make(p, start, BQ_EXPR_LITERAL, 0);
+    expr->literal = value;
+    return expr;
+}
+
+static bq_expr *make_display(parser *p, const char *start, bq_kind kind) {
+    bq_expr *expr = make(p, start, BQ_EXPR_DISPLAY, 0);
+    expr->literal.kind = kind;
+    return expr;
+}
+
+static bq_expr *make_pair(parser *p, int kind, bq_expr *left, bq_expr *right) {
+    bq_expr *expr = make(p, left->start, kind, right != NULL ? 2 : 1);
+    expr->items[0] = left;
+    expr->items[expr->count - 1] = right != NULL ? right : left;
+    return expr;
+}
+
+/* The room for a display's items is the next power of two. */
+static void append(parser *p, bq_expr *display, bq_expr *item) {
+    const int count = display->count++;
+    if ((count & (count - 1)) == 0) {
+        bq_expr **items = bq_new(p, bq_expr *, count > 0 ? 2 * count : 1);
+        for (int i = 0; i < count; i++)
+            items[i] = display->items[i];
+        display->items = items;
+    }
+    display->items[count] = item;
+}
+
+static bq_expr *make_name(parser *p, const char *start, const char *word) {
+    bq_query *query = p->query;
+    const bool local = *word == '_';
+    int *count = local ? &query->local_count : &query->name_count;
+    bq_expr *expr = make(p, start, BQ_EXPR_NAME, 0);
+    for (int i = 0;; i++) {
+        expr->name = local ? BQ_MAX_NAMES - 1 - i : i;
+        if (i == *count)
+            break;
+        if (strcmp(query->names[expr->name].text, word) == 0)
+            return expr;
+    }
+    if (query->name_count + query->local_count == BQ_MAX_NAMES)
+        fail_at(p, start, BQ_LIMIT_ERROR, "a request may use at most %d names", BQ_MAX_NAMES);
+    query->names[expr->name].text = word;
+    ++*count;
+    return expr;
+}
+
+static void mark_written(parser *p, const bq_expr *target) {
+    const bq_expr *root = bq_root_name(target);
+    if (root != NULL)
+        p->query->names[root->name].written = true;
+}
+
+/* Expressions. */
+
+static bq_expr *parse_binary(parser *p, int precedence);
+
+static bq_expr *parse_expression(parser *p) {
+    return parse_binary(p, COMPARISON);
+}
+
+static bq_expr *parse_index(parser *p) {
+    const char *start = p->lexer.token.start;
+    bq_expr *part = at(p, ":") ? NULL : parse_expression(p);
+    if (!at(p, ":"))
+        return part;
+    bq_expr *slice = make_display(p, start, BQ_IS_SLICE);
+    for (int i = 0; i < 3; i++) {
+        append(p, slice, part != NULL ? part : make_literal(p, start, bq_none()));
+        const bool more = i < 2 && accept(p, ":") && !at(p, ":") && !at(p, ",") && !at(p, "]");
+        part = more ? parse_expression(p) : NULL;
+    }
+    return slice;
+}
+
+/* One item, or with commas a tuple of them. */
+static bq_expr *parse_items(parser *p, bq_expr *(*parse_item)(parser *)) {
+    bq_expr *first = parse_item(p);
+    if (!at(p, ","))
+        return first;
+    bq_expr *tuple = make_display(p, first->start, BQ_IS_TUPLE);
+    append(p, tuple, first);
+    while (accept(p, ",") && !at(p, ")") && !at(p, "]") && !at(p, "=") && !at_statement_end(p))
+        append(p, tuple, parse_item(p));
+    return tuple;
+}
+
+static void parse_keyword_argument(parser *p, bq_expr *call) {
+    const char *start = p->lexer.token.start, *word = take_word(p), *name = call->builtin->name;
+    const int place = bq_keyword_place(call->builtin, word);
+    if (place < 0)
+        fail_at(p, start, BQ_TYPE_ERROR, "%s() does not take the keyword '%s'", name, word);
+    if (call->items[place] != NULL)
+        fail_at(p, start, BQ_TYPE_ERROR, "%s() got multiple values for '%s'", name, word);
+    accept(p, "=");
+    call->items[place] = parse_expression(p);
+}
+
+/* `bound` is an argument that the spelling supplies, such as a method's array. */
+static bq_expr *parse_call(parser *p, const char *start, const bq_builtin *builtin,
+                           bq_expr *bound) {
+    bq_expr *call = make(p, start, BQ_EXPR_CALL, BQ_MAX_PARAMETERS);
+    call->builtin = builtin;
+    const int bound_place = bound == NULL ? -1 : (builtin->flags & BQ_BINDS_SECOND) != 0;
+    if (bound != NULL)
+        call->items[bound_place] = bound;
+    if (builtin->flags & BQ_ATTRIBUTE)
+        return call;
+    if (!accept(p, "("))
+        fail_at(p, start, BQ_SYNTAX_ERROR, "%s must be called", builtin->name);
+
+    bq_expr *given = make_display(p, start, BQ_IS_TUPLE);
+    for (bool keywords = false; !at(p, ")");) {
+        if (p->lexer.token.kind == BQ_WORD && next_is(p, "=")) {
+            keywords = true;
+            parse_keyword_argument(p, call);
+        } else if (keywords) {
+            unexpected(p, "a keyword argument");
+        } else {
+            append(p, given, parse_expression(p));
+        }
+        if (!accept(p, ","))
+            break;
+    }
+    close_bracket(p, ")");
+
+    const bool spread = (builtin->flags & BQ_VARIADIC) ||
+                        (bound != NULL && (builtin->flags & BQ_SPREADS) && given->count > 1);
+    for (int i = 0, place = 0; i < (spread ? 1 : given->count); i++, place++) {
+        place += place == bound_place;
+        if (place >= builtin->positional)
+            fail_at(p, given->items[i]->start, BQ_TYPE_ERROR, "too many arguments to %s()",
+                    builtin->name);
+        if (call->items[place] != NULL)
+            fail_at(p, start, BQ_TYPE_ERROR, "%s() got multiple values for '%s'", builtin->name,
+                    builtin->parameters[place]);
+        call->items[place] = spread ? given : given->items[i];
+    }
+    for (int place = 0; place < builtin->required; place++)
+        if (call->items[place] == NULL)
+            fail_at(p, start, BQ_TYPE_ERROR, "%s() is missing the argument '%s'", builtin->name,
+                    builtin->parameters[place]);
+    if (builtin->flags & BQ_WRITES) {
+        mark_written(p, call->items[0]);
+        p->write = p->write != NULL ? p->write : call;
+    }
+    return call;
+}
+
+static bq_expr *parse_word(parser *p) {
+    const char *start = p->lexer.token.start, *word = take_word(p);
+    const bool qualified =
+        (strcmp(word, "np") == 0 || strcmp(word, "numpy") == 0) && accept(p, ".");
+    if (qualified)
+        word = take_word(p);
+    if (at(p, ".") && (next_is(p, "at") || next_is(p, "reduceat"))) {
+        accept(p, ".");
+        const char *method = take_word(p);
+        const size_t size = strlen(word) + strlen(method) + 2;
+        char *joined = bq_new(p, char, size);
+        snprintf(joined, size, "%s.%s", word, method);
+        word = joined;
+    }
+    bq_value constant = {0};
+    if (find_constant(word, &constant)) {
+        bq_expr *literal = make_literal(p, start, constant);
+        const bool cast = constant.kind == BQ_IS_DTYPE && at(p, "(") &&
+                          strcmp(word, bq_dtype_name(constant.dtype)) == 0;
+        return cast ? parse_call(p, start, &bq_dtype_call, literal) : literal;
+    }
+    const bool dotted = strchr(word, '.') != NULL;
+    if (!qualified && !dotted && !at(p, "("))
+        return make_name(p, start, word);
+    const bq_builtin *builtin = bq_find_builtin(word, BQ_FUNCTION);
+    if (builtin == NULL)
+        fail_at(p, start, qualified || dotted ? BQ_ATTRIBUTE_ERROR : BQ_NAME_ERROR,
+                "'%s' is not a supported function", word);
+    return parse_call(p, start, builtin, NULL);
+}
+
+static bq_expr *parse_atom(parser *p) {
+    const bq_token token = p->lexer.token;
+    if (token.kind == BQ_WORD)
+        return parse_word(p);
+    if (token.kind == BQ_LITERAL) {
+        bq_lexer_next(&p->lexer);
+        return make_literal(p, token.start, token.literal);
+    }
+    if (accept(p, "..."))
+        return make_literal(p, token.start, (bq_value){.kind = BQ_IS_ELLIPSIS});
+    if (accept(p, "(")) {
+        bq_expr *inner = at(p, ")") ? make_display(p, token.start, BQ_IS_TUPLE)
+                                    : parse_items(p, parse_expression);
+        close_bracket(p, ")");
+        return inner;
+    }
+    if (!accept(p, "["))
+        unexpected(p, "an expression");
+    bq_expr *list = make_display(p, token.start, BQ_IS_LIST);
+    while (!at(p, "]")) {
+        append(p, list, parse_expression(p));
+        if (!accept(p, ","))
+            break;
+    }
+    close_bracket(p, "]");
+    return list;
+}
+
+static bq_expr *parse_postfix(parser *p) {
+    for (bq_expr *expr = parse_atom(p);;) {
+        if (accept(p, "[")) {
+            expr = make_pair(p, BQ_EXPR_SUBSCRIPT, expr, parse_items(p, parse_index));
+            close_bracket(p, "]");
+        } else if (accept(p, ".")) {
+            const char *start = p->lexer.token.start, *word = take_word(p);
+            const bq_builtin *builtin = bq_find_builtin(word, BQ_METHOD | BQ_ATTRIBUTE);
+            if (builtin == NULL)
+                fail_at(p, start, BQ_ATTRIBUTE_ERROR,
+                        "'%s' is not a supported attribute; an array with dots in its name is "
+                        "reached through an argument",
+                        word);
+            expr = parse_call(p, start, builtin, expr);
+            expr->on_array = true;
+        } else if (at(p, "(")) {
+            fail_at(p, p->lexer.token.start, BQ_TYPE_ERROR, "only built-ins can be called");
+        } else {
+            return expr;
+        }
+    }
+}
+
+static bq_expr *parse_unary(parser *p) {
+    const bq_ufunc ufunc = at(p, "-") ? BQ_NEGATIVE : at(p, "+") ? BQ_POSITIVE : BQ_INVERT;
+    if (!accept(p, "-") && !accept(p, "+") && !accept(p, "~"))
+        return parse_postfix(p);
+    bq_expr *operand = parse_binary(p, UNARY);
+    bq_number *number = &operand->literal.number;
+    if (ufunc == BQ_NEGATIVE && operand->kind == BQ_EXPR_LITERAL &&
+        operand->literal.kind == BQ_IS_NUMBER && number->kind != BQ_BOOL) {
+        /* A sign is part of its number, so that long lists cost no operations. */
+        *number = (bq_number){number->kind, -number->integer, -number->re,
+                              number->kind == BQ_COMPLEX ? -number->im : 0};
+        return operand;
+    }
+    bq_expr *expr = make_pair(p, BQ_EXPR_OPERATOR, operand, NULL);
+    expr->ufunc = ufunc;
+    return expr;
+}
+
+static bq_expr *parse_binary(parser *p, int precedence) {
+    if (++p->nesting > BQ_MAX_NESTING)
+        fail_at(p, p->lexer.token.start, BQ_LIMIT_ERROR, "expressions may nest at most %d deep",
+                BQ_MAX_NESTING);
+    bq_expr *left = parse_unary(p);
+    for (bool compared = false;;) {
+        int i = 0;
+        while (i < COUNT(operators) && !at(p, operators[i].spelling))
+            i++;
+        if (i == COUNT(operators) || operators[i].precedence < precedence)
+            break;
+        if (compared)
+            fail_at(p, p->lexer.token.start, BQ_SYNTAX_ERROR,
+                    "chained comparisons are not supported: use (x < y) & (y < z)");
+        compared = operators[i].precedence == COMPARISON;
+        bq_lexer_next(&p->lexer);
+        const int tighter = operators[i].ufunc == BQ_POWER ? UNARY : operators[i].precedence + 1;
+        left = make_pair(p, BQ_EXPR_OPERATOR, left, parse_binary(p, tighter));
+        left->ufunc = operators[i].ufunc;
+    }
+    p->nesting--;
+    return left;
+}
+
+/* Statements. */
+
+static void check_target(parser *p, const bq_expr *target, int statement, bool nested) {
+    if (target->kind == BQ_EXPR_DISPLAY && statement != BQ_UPDATE && !nested) {
+        for (int i = 0; i < target->count; i++)
+            check_target(p, target->items[i], statement, true);
+        return;
+    }
+    if (statement == BQ_DELETE && target->kind != BQ_EXPR_NAME)
+        fail_at(p, target->start, BQ_SYNTAX_ERROR, "only a name can be deleted");
+    if (target->kind != BQ_EXPR_NAME && target->kind != BQ_EXPR_SUBSCRIPT)
+        fail_at(p, target->start, BQ_SYNTAX_ERROR, "cannot assign to %s",
+                target->kind == BQ_EXPR_LITERAL ? "a literal or a reserved name"
+                                                : "this: use a name or x[...]");
+    mark_written(p, target);
+}
+
+static bq_statement parse_statement(parser *p) {
+    bq_statement statement = {.kind = accept(p, "del") ? BQ_DELETE : BQ_EXPRESSION};
+    p->write = NULL;
+    statement.value = parse_items(p, parse_expression);
+    if (statement.kind == BQ_EXPRESSION && accept(p, "="))
+        statement.kind = BQ_ASSIGN;
+    for (int i = 0; i < COUNT(operators) && statement.kind == BQ_EXPRESSION; i++)
+        if (accept(p, operators[i].update))
+            statement = (bq_statement){BQ_UPDATE, operators[i].ufunc, .value = statement.value};
+    if (statement.kind != BQ_EXPRESSION) {
+        statement.target = statement.value;
+        check_target(p, statement.target, statement.kind, false);
+        statement.value = statement.kind == BQ_DELETE ? NULL : parse_items(p, parse_expression);
+    }
+    if (!at_statement_end(p))
+        unexpected(p, "the end of the statement");
+    /* Operands are computed late, so nothing may change an array in the middle of a statement. */
+    if (p->write != NULL && (p->write != statement.value || statement.kind != BQ_EXPRESSION))
+        fail_at(p, p->write->start, BQ_SYNTAX_ERROR, "%s() must be a statement of its own",
+                p->write->builtin->name);
+    return statement;
+}
+
+static bool parse_request(parser *p, const char *text, size_t size) {
+    if (setjmp(p->scope.escape) != 0)
+        return false;
+    if (size > BQ_MAX_TEXT)
+        bq_fail(p, BQ_LIMIT_ERROR, "the request has %zu bytes of text, and the limit is %d", size,
+                BQ_MAX_TEXT);
+    bq_query *query = p->query = bq_new(p, bq_query, 1);
+    for (bq_lexer_start(&p->lexer, &p->scope, text, size); p->lexer.token.kind != BQ_END;) {
+        if (at_statement_end(p))
+            bq_lexer_next(&p->lexer);
+        else if (query->statement_count == BQ_MAX_STATEMENTS)
+            fail_at(p, p->lexer.token.start, BQ_LIMIT_ERROR,
+                    "a request may have at most %d statements", BQ_MAX_STATEMENTS);
+        else
+            query->statements[query->statement_count++] = parse_statement(p);
+    }
+    if (query->statement_count == 0)
+        bq_fail(p, BQ_SYNTAX_ERROR, "the request has no statement");
+    query->arena = p->scope.arena;
+    return true;
+}
+
+bq_query *bq_parse(const char *text, size_t size, bq_error *error) {
+    parser p = {.scope.error = error};
+    if (parse_request(&p, text, size))
+        return p.query;
+    bq_arena_free(&p.scope.arena);
+    return NULL;
+}
+
+void bq_query_free(bq_query *query) {
+    if (query != NULL)
+        bq_arena_free(&query->arena);
+}
+
+size_t bq_query_size(const bq_query *query) {
+    return query->arena.size;
+}
+
+const bq_name *bq_query_names(const bq_query *query, int *count) {
+    *count = query->name_count;
+    return query->names;
+}

@@ -1,0 +1,49 @@
+/* A parsed request. Built-ins are resolved, and their arguments put in order, by the parser. */
+#ifndef BULKHEAD_QUERY_TREE_H
+#define BULKHEAD_QUERY_TREE_H
+
+#include "daemon/query/builtins.h"
+#include "daemon/query/scope.h"
+
+typedef struct bq_expr {
+    enum {
+        BQ_EXPR_LITERAL,
+        BQ_EXPR_NAME,
+        BQ_EXPR_DISPLAY,   /* A tuple, list or slice of the items, as literal.kind says. */
+        BQ_EXPR_SUBSCRIPT, /* items[0][items[1]] */
+        BQ_EXPR_OPERATOR,
+        BQ_EXPR_CALL, /* Of a function, method or attribute. An item is NULL if left out. */
+    } kind;
+    int count;
+    struct bq_expr **items;
+    const char *start; /* In the text. */
+    bool on_array;     /* A call of a method or attribute. */
+    union {
+        bq_value literal;
+        int name; /* Its place in the query's names. Local ones count down from the end. */
+        bq_ufunc ufunc;
+        const bq_builtin *builtin;
+    };
+} bq_expr;
+
+typedef struct {
+    enum { BQ_EXPRESSION, BQ_ASSIGN, BQ_UPDATE, BQ_DELETE } kind;
+    bq_ufunc ufunc; /* Of an update, such as +=. */
+    const bq_expr *target, *value;
+} bq_statement;
+
+struct bq_query {
+    bq_arena arena;
+    int statement_count, name_count, local_count;
+    bq_statement statements[BQ_MAX_STATEMENTS];
+    bq_name names[BQ_MAX_NAMES];
+};
+
+/* The name whose array a target may be a view of, or NULL. Nothing else can be written. */
+static inline const bq_expr *bq_root_name(const bq_expr *target) {
+    while (target != NULL && (target->kind == BQ_EXPR_SUBSCRIPT || target->kind == BQ_EXPR_CALL))
+        target = target->items[0];
+    return target != NULL && target->kind == BQ_EXPR_NAME ? target : NULL;
+}
+
+#endif
