@@ -1,0 +1,154 @@
+/* Built-ins that pick elements or find positions. */
+#include "daemon/query/builtins.h"
+#include "daemon/query/convert.h"
+#include "daemon/query/dtype.h"
+#include "daemon/query/index.h"
+#include "daemon/query/state.h"
+
+bq_selection *bq_select_taken(bq_state *s, bq_node *array, bq_node *positions, const bq_value *axis,
+                              const bq_value *mode) {
+    static const char *const words[] = {"raise", "wrap", "clip", NULL};
+    static const bk_bounds modes[] = {BK_RAISE, BK_WRAP, BK_CLIP};
+    bq_picker picker = {positions, .bounds = s->request->bounds};
+    if (bq_given(mode))
+        picker.bounds = modes[bq_to_choice(s, mode, "mode", words)];
+    if (array->shape.rank == 0)
+        array = bq_ravel(s, array);
+    picker.count = bq_given(axis) ? 1 : array->shape.rank;
+    picker.first = picker.axis = bq_given(axis) ? bq_to_axis(s, axis, array->shape.rank) : 0;
+    return bq_select_axes(s, array, picker);
+}
+
+static bq_value take(bq_state *s, bq_node *array, bq_node *positions, const bq_value *axis,
+                     const bq_value *mode) {
+    bq_selection *selection = bq_select_taken(s, array, positions, axis, mode);
+    const bq_shape shape = bq_selection_shape(s, selection);
+    const bq_shape outer = bq_axes(&shape, 0, selection->place);
+    /* NumPy checks the positions inside its loop over the axes before theirs. */
+    if (bq_size(&outer) == 0 || (bq_size(&shape) == 0 && selection->pickers[0].bounds == BK_CLIP))
+        return bq_array_value(bq_zeros(s, array->dtype, &shape));
+    return bq_array_value(bq_as_result(s, bq_gather(s, selection)));
+}
+
+bq_value bq_call_take(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    bq_node *array = bq_to_array(s, &args[0]);
+    return take(s, array, bq_to_positions(s, &args[1]), &args[2], &args[3]);
+}
+
+bq_value bq_index_along_axis(bq_state *s, bq_value *array, const bq_value *indices,
+                             const bq_value *axis) {
+    if (array->kind != BQ_IS_ARRAY || indices->kind != BQ_IS_ARRAY)
+        bq_fail(s, BQ_ATTRIBUTE_ERROR, "`arr` and `indices` must be arrays: use array(...)");
+    const bq_shape *shape = &array->array->shape;
+    const bool flat = axis->kind == BQ_IS_NONE;
+    if (flat && indices->array->shape.rank != 1)
+        bq_fail(s, BQ_VALUE_ERROR, "when axis=None, `indices` must have a single dimension");
+    const bq_value last = bq_int_value(-1);
+    const int along = flat ? 0 : bq_to_axis(s, bq_given(axis) ? axis : &last, shape->rank);
+    if (!bq_is_integer(indices->array->dtype))
+        bq_fail(s, BQ_INDEX_ERROR, "`indices` must be an integer array");
+    if (flat) {
+        *array = bq_call_ravel(s, array, 0);
+        return *indices;
+    }
+    if (indices->array->shape.rank != shape->rank)
+        bq_fail(s, BQ_VALUE_ERROR, "`indices` and `arr` must have the same number of dimensions");
+    const bq_value index = bq_new_tuple(s, shape->rank);
+    for (int d = 0; d < shape->rank; d++) {
+        const bq_shape line = bq_vector(shape->dims[d]);
+        bq_node *every = bq_insert_axes(s, bq_positions(s, &line), 1, shape->rank - 1 - d);
+        index.items[d] = d == along ? *indices : bq_array_value(every);
+    }
+    return index;
+}
+
+bq_value bq_call_take_along_axis(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    bq_value array = args[0];
+    const bq_value index = bq_index_along_axis(s, &array, &args[1], &args[2]);
+    return bq_subscript(s, &array, &index);
+}
+
+static const bq_value raise = {BQ_IS_STRING, .string = "raise"};
+
+bq_value bq_call_compress(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    bq_node *condition = bq_require_real(s, bq_to_array(s, &args[0]), "compress");
+    bq_node *array = bq_to_array(s, &args[1]);
+    if (condition->shape.rank != 1)
+        bq_fail(s, BQ_VALUE_ERROR, "condition must be a 1-d array");
+    return take(s, array, bq_flatnonzero(s, condition), &args[2], &raise);
+}
+
+bq_value bq_call_extract(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    bq_node *condition = bq_require_real(s, bq_to_array(s, &args[0]), "extract");
+    bq_node *array = bq_to_array(s, &args[1]);
+    return take(s, array, bq_flatnonzero(s, condition), &(bq_value){0}, &raise);
+}
+
+static bq_node *literal_vector(bq_state *s, int count, const int64_t *values) {
+    const bq_shape shape = bq_vector(count);
+    bq_node *literal = bq_new_literal(s, BK_INT64, &shape);
+    memcpy(literal->block->literal, values, sizeof *values * count);
+    return literal;
+}
+
+bq_value bq_call_nonzero(bq_state *s, const bq_value *args, int form) {
+    bq_node *array = bq_require_real(s, bq_to_array(s, &args[0]), "nonzero");
+    const bq_shape shape = array->shape;
+    if (form == BQ_EACH_AXIS && shape.rank == 0)
+        bq_fail(s, BQ_VALUE_ERROR, "Calling nonzero on 0d arrays is not allowed");
+    bq_node *positions = bq_flatnonzero(s, array);
+    if (form == BQ_FLAT_POSITIONS)
+        return bq_array_value(positions);
+    int64_t strides[BK_MAX_RANK];
+    bq_dense_strides(&shape, strides);
+    if (form == BQ_COORDINATES) {
+        bq_node *whole = bq_apply(s, BK_FLOORDIV_U, bq_insert_axes(s, positions, 1, 1),
+                                  literal_vector(s, shape.rank, strides));
+        return bq_array_value(
+            bq_apply(s, BK_MOD_U, whole, literal_vector(s, shape.rank, shape.dims)));
+    }
+    const bq_value tuple = bq_new_tuple(s, shape.rank);
+    for (int d = 0; d < shape.rank; d++) {
+        bq_node *along = positions;
+        if (d < shape.rank - 1)
+            along = bq_apply(s, BK_FLOORDIV_U, along, bq_int64(s, strides[d]));
+        if (d > 0)
+            along = bq_apply(s, BK_MOD_U, along, bq_int64(s, shape.dims[d]));
+        tuple.items[d] = bq_array_value(along);
+    }
+    return tuple;
+}
+
+bq_value bq_call_searchsorted(bq_state *s, const bq_value *args, int unused) {
+    static const char *const sides[] = {"left", "right", NULL};
+    (void)unused;
+    bq_node *keys = bq_require_real(s, bq_to_array(s, &args[0]), "searchsorted");
+    bq_node *wanted = bq_require_real(s, bq_to_array(s, &args[1]), "searchsorted");
+    const bool right = bq_given(&args[2]) && bq_to_choice(s, &args[2], "side", sides) == 1;
+    if (keys->shape.rank != 1)
+        bq_fail(s, BQ_VALUE_ERROR, "searchsorted needs 1-d keys, not %d-d", keys->shape.rank);
+
+    /* Every promotion is exact or goes to float64, so three kinds of comparison cover them all. */
+    bk_dtype common = bq_promote(keys->dtype, wanted->dtype);
+    common = bq_dtype_family(common) == BQ_FLOATING ? BK_FLOAT64 : bq_widest(common);
+    bk_chain convert = {0};
+    bq_chain_cast(&convert, keys->dtype, common);
+    bq_materialize(s, keys);
+    bq_node draft = {BK_SEARCH,
+                     BK_INT64,
+                     .in = {bq_cast(s, wanted, common)},
+                     .block = keys->block,
+                     .origin = keys->origin,
+                     .key_dtype = keys->dtype};
+    draft.step.op = common == BK_FLOAT64  ? (right ? BK_NOTAFTER_D : BK_BEFORE_D)
+                    : common == BK_UINT64 ? (right ? BK_LE_U : BK_LT_U)
+                                          : (right ? BK_LE_I : BK_LT_I);
+    draft.step.convert = convert.ops[0];
+    draft.step.length = keys->shape.dims[0];
+    draft.step.stride = keys->stride[0];
+    return bq_array_value(bq_as_result(s, bq_combine(s, &draft)));
+}

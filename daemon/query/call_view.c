@@ -1,0 +1,141 @@
+/* Built-ins that describe an array or view it another way. */
+#include <inttypes.h>
+
+#include "daemon/query/builtins.h"
+#include "daemon/query/convert.h"
+#include "daemon/query/state.h"
+
+bq_value bq_call_describe(bq_state *s, const bq_value *args, int what) {
+    if (what == BQ_LEN && bq_is_sequence(&args[0]))
+        return bq_int_value(args[0].count);
+    if (what == BQ_LEN && args[0].kind == BQ_IS_FLAT)
+        return bq_int_value(bq_size(&args[0].array->shape));
+    if (args[0].kind != BQ_IS_ARRAY || (what == BQ_LEN && args[0].array->shape.rank == 0))
+        bq_fail(s, BQ_TYPE_ERROR, "len() of unsized object");
+    bq_node *array = args[0].array;
+    const bq_shape *shape = &array->shape;
+    if (what == BQ_DTYPE)
+        return (bq_value){BQ_IS_DTYPE, .dtype = array->dtype};
+    if (what == BQ_FLAT)
+        return (bq_value){BQ_IS_FLAT, .array = array};
+    if (what != BQ_SHAPE)
+        return bq_int_value(what == BQ_SIZE   ? bq_size(shape)
+                            : what == BQ_NDIM ? shape->rank
+                                              : shape->dims[0]);
+    const bq_value tuple = bq_new_tuple(s, shape->rank);
+    for (int d = 0; d < shape->rank; d++)
+        tuple.items[d] = bq_int_value(shape->dims[d]);
+    return tuple;
+}
+
+bq_value bq_call_transpose(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    bq_node *array = bq_to_array(s, &args[0]);
+    const int rank = array->shape.rank;
+    bq_shape order = {.rank = rank}, shape = {.rank = rank};
+    for (int d = 0; d < rank; d++)
+        order.dims[d] = rank - 1 - d;
+    if (bq_given(&args[1]))
+        order = bq_to_shape(s, &args[1]);
+    if (order.rank != rank)
+        bq_fail(s, BQ_VALUE_ERROR, "axes don't match array");
+    int axis[BK_MAX_RANK];
+    for (int d = 0, seen = 0; d < rank; d++) {
+        const bq_value written = bq_int_value(order.dims[d]);
+        const int old = bq_to_axis(s, &written, rank);
+        if (seen >> old & 1)
+            bq_fail(s, BQ_VALUE_ERROR, "repeated axis in transpose");
+        seen |= 1 << old;
+        axis[old] = d;
+        shape.dims[d] = array->shape.dims[old];
+    }
+    return bq_array_value(rank == 0 ? array : bq_move_axes(s, array, &shape, axis));
+}
+
+bq_value bq_call_reshape(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    bq_node *array = bq_to_array(s, &args[0]);
+    const bq_shape asked = bq_given(&args[1]) ? bq_to_shape(s, &args[1]) : array->shape;
+    bq_shape shape = asked;
+    int unknown = -1;
+    for (int d = 0; d < shape.rank; d++) {
+        if (shape.dims[d] >= 0)
+            continue;
+        if (unknown >= 0)
+            bq_fail(s, BQ_VALUE_ERROR, "can only specify one unknown dimension");
+        shape.dims[unknown = d] = 1;
+    }
+    const int64_t size = bq_size(&array->shape), known = bq_byte_size(s, BK_BOOL, &shape);
+    if (unknown >= 0 ? known == 0 || size % known != 0 : known != size)
+        bq_fail(s, BQ_VALUE_ERROR, "cannot reshape array of size %" PRId64 " into shape %s", size,
+                bq_format_shape(s, &asked));
+    if (unknown >= 0)
+        shape.dims[unknown] = size / known;
+    return bq_array_value(bq_reshape(s, array, &shape));
+}
+
+bq_value bq_call_ravel(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    bq_node *array = bq_to_array(s, &args[0]);
+    bq_node *flat = bq_ravel(s, array);
+    return bq_array_value(bq_is_dense(array) ? flat : bq_as_copy(s, flat));
+}
+
+bq_value bq_call_diagonal(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    bq_node *array = bq_to_array(s, &args[0]);
+    const bq_shape *old = &array->shape;
+    const __int128 offset = args[1].kind == BQ_IS_ABSENT ? 0 : bq_to_integer(s, &args[1]);
+    if (old->rank < 2)
+        bq_fail(s, BQ_VALUE_ERROR, "diag requires an array of at least two dimensions");
+    const int row = bq_to_axis(s, &args[2], old->rank);
+    const int column = args[3].kind == BQ_IS_ABSENT ? 1 : bq_to_axis(s, &args[3], old->rank);
+    if (row == column)
+        bq_fail(s, BQ_VALUE_ERROR, "axis1 and axis2 cannot be the same");
+
+    bq_remapping remapping = {0};
+    for (int d = 0; d < old->rank; d++) {
+        remapping.axis[d] = d == row || d == column ? old->rank - 2 : remapping.shape.rank;
+        remapping.step[d] = 1;
+        if (d != row && d != column)
+            bq_append_axis(s, &remapping.shape, old->dims[d]);
+    }
+    const __int128 rows = old->dims[row] + (offset < 0 ? offset : 0);
+    const __int128 columns = old->dims[column] - (offset > 0 ? offset : 0);
+    const __int128 length = rows < columns ? rows : columns;
+    bq_append_axis(s, &remapping.shape, length > 0 ? (int64_t)length : 0);
+    if (length > 0)
+        remapping.start[offset < 0 ? row : column] = (int64_t)(offset < 0 ? -offset : offset);
+    bq_node *diagonal = bq_remap(s, array, &remapping);
+    diagonal->read_only = true;
+    return bq_array_value(diagonal);
+}
+
+bq_value bq_call_broadcast_to(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    bq_node *array = bq_to_array(s, &args[0]);
+    const bq_shape shape = bq_to_shape(s, &args[1]);
+    if (bq_array_size(array->dtype, shape.rank, shape.dims) < 0 ||
+        !bq_broadcasts_to(&array->shape, &shape))
+        bq_fail(s, BQ_VALUE_ERROR, "cannot broadcast shape %s to %s",
+                bq_format_shape(s, &array->shape), bq_format_shape(s, &shape));
+    /* Computed now, it is never larger than the input. */
+    bq_node *view = bq_as_copy(s, bq_broadcast(s, bq_materialize(s, array), &shape));
+    view->read_only = true;
+    return bq_array_value(view);
+}
+
+bq_value bq_call_ix(bq_state *s, const bq_value *args, int unused) {
+    (void)unused;
+    const bq_value mesh = bq_new_tuple(s, args[0].count);
+    for (int i = 0; i < mesh.count; i++) {
+        bq_node *index = bq_to_indices(s, &args[0].items[i]);
+        if (index == NULL || index->shape.rank != 1)
+            bq_fail(s, BQ_VALUE_ERROR, "Cross index must be 1 dimensional");
+        if (index->dtype == BK_BOOL)
+            index = bq_flatnonzero(s, index);
+        index = bq_insert_axes(s, bq_insert_axes(s, index, 1, mesh.count - 1 - i), 0, i);
+        mesh.items[i] = bq_array_value(index);
+    }
+    return mesh;
+}

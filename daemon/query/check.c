@@ -1,0 +1,112 @@
+/* Index checks. Tasks are safe whatever an index holds; this is about reporting it as NumPy does.
+ */
+#include <inttypes.h>
+
+#include "daemon/query/number.h"
+#include "daemon/query/state.h"
+#include "kernels/scalar.h"
+
+enum { SHORT_LIST = 1024 }; /* A longer literal is checked as data is. */
+
+static _Noreturn void refuse(bq_state *s, const bq_check *check, const bk_cell *index) {
+    if (check->complaint != NULL)
+        bq_fail(s, BQ_VALUE_ERROR, "%s", check->complaint);
+    const char *text =
+        index == NULL
+            ? ""
+            : bq_format_integer(&s->scope, bq_cell_to_number(*index, check->index->dtype).integer);
+    bq_fail(s, BQ_INDEX_ERROR, "index %s%sis out of bounds for axis %d with size %" PRId64, text,
+            index == NULL ? "" : " ", check->axis, check->length);
+}
+
+static bool is_good(const bq_check *check, int64_t index) {
+    return bk_bound(check->bounds, check->index->dtype == BK_UINT64, index, check->length) >= 0;
+}
+
+/* Returns whether the check could be made without reading the device. */
+static bool check_here(bq_state *s, const bq_check *check) {
+    const bq_node *index = check->index;
+    const int64_t size = bq_size(&index->shape);
+    bk_cell cell;
+    if (check->length == 0) {
+        if (s->engine != NULL)
+            cell = bq_fetch(s, check->index);
+        refuse(s, check, s->engine != NULL || bq_peek(s, index, &cell) ? &cell : NULL);
+    }
+    if (!bk_bounds_fail(check->bounds))
+        return true;
+    if (index->kind == BK_POSITION) {
+        int64_t lowest = index->origin, highest = index->origin;
+        for (int d = 0; d < index->shape.rank; d++)
+            *(index->stride[d] < 0 ? &lowest : &highest) +=
+                index->stride[d] * (index->shape.dims[d] - 1);
+        return is_good(check, lowest) && is_good(check, highest);
+    }
+    const bool literal =
+        size <= SHORT_LIST && bq_is_dense(index) && index->block->kind == BQ_BLOCK_LITERAL;
+    if (index->kind != BK_CONSTANT && !literal)
+        return false;
+    for (int64_t i = 0; i < (literal ? size : 1); i++) {
+        cell = literal ? bk_load(index->dtype, index->block->literal, index->origin + i)
+                       : index->step.constant;
+        if (!is_good(check, cell.I))
+            refuse(s, check, &cell);
+    }
+    return true;
+}
+
+bq_check *bq_expect(bq_state *s, bq_check check) {
+    if (bq_size(&check.index->shape) == 0 || check_here(s, &check))
+        return NULL;
+    if (s->engine == NULL) {
+        s->undecided = s->needs_run = true;
+        return NULL;
+    }
+    bq_check *pending = bq_new(s, bq_check, 1);
+    *pending = check;
+    *(s->checks == NULL ? &s->checks : &s->last_check->next) = pending;
+    return s->last_check = pending;
+}
+
+void bq_expect_within(bq_state *s, bq_node *integers, int64_t length, const char *complaint) {
+    bq_expect(s, (bq_check){integers, BK_STRICT, length, .complaint = complaint});
+}
+
+static bq_node *bounded(bq_state *s, const bq_check *check) {
+    return bq_index_step(s, NULL, check->index, check->bounds, check->length, 1);
+}
+
+static _Noreturn void diagnose(bq_state *s) {
+    const bq_check *check = s->checks;
+    s->checks = NULL;
+    for (; check != NULL; check = check->next) {
+        bq_node *positions = bq_positions(s, &check->index->shape), *none = bq_int64(s, INT64_MAX);
+        bq_node *bad = bq_apply(s, BK_LT_I, bounded(s, check), bq_int64(s, 0));
+        bq_node *first = bq_fold_all(s, bq_select(s, bad, positions, none), BK_MIN_I);
+        bq_wait(s); /* Lowers the flag that this raised again. */
+        if (bq_fetch(s, first).I == INT64_MAX)
+            continue;
+        bq_node *only = bq_select(s, bq_apply(s, BK_EQ_I, positions, first),
+                                  bq_retype(s, check->index, BK_INT64), none);
+        bq_node *index = bq_fold_all(s, only, BK_MIN_I);
+        bq_wait(s);
+        const bk_cell cell = bq_fetch(s, index);
+        refuse(s, check, &cell);
+    }
+    bq_fail(s, BQ_INDEX_ERROR, "an index was out of bounds, and then changed in its shared buffer");
+}
+
+void bq_synchronize(bq_state *s) {
+    if (bq_wait(s))
+        diagnose(s);
+}
+
+void bq_settle(bq_state *s) {
+    if (s->checks == NULL)
+        return;
+    for (const bq_check *check = s->checks; check != NULL; check = check->next)
+        if (!check->performed)
+            bq_fold_all(s, bounded(s, check), BK_MIN_I);
+    bq_synchronize(s);
+    s->checks = NULL;
+}

@@ -1,0 +1,239 @@
+#include "daemon/query/convert.h"
+
+#include "daemon/query/dtype.h"
+#include "daemon/query/number.h"
+#include "daemon/query/state.h"
+#include "kernels/scalar.h"
+
+const char *bq_type_name(const bq_value *value) {
+    static const char *const kinds[] = {"nothing", "None",  "ellipsis", "number",
+                                        "str",     "dtype", "slice",    "tuple",
+                                        "list",    "array", "flatiter"};
+    static const char *const numbers[] = {"bool", "int", "float", "complex"};
+    return value->kind == BQ_IS_NUMBER ? numbers[value->number.kind] : kinds[value->kind];
+}
+
+/* What a walk over nested lists has found. */
+typedef struct {
+    bq_shape shape;
+    bool ranked; /* An element has been seen, so the shape is whole. */
+    bool typed, has_arrays, has_huge;
+    bk_dtype dtype;
+} survey;
+
+static _Noreturn void ragged(bq_state *s) {
+    bq_fail(s, BQ_VALUE_ERROR, "setting an array element with a sequence: the lists are ragged");
+}
+
+static void survey_axis(bq_state *s, survey *found, int depth, int64_t length) {
+    if (depth == found->shape.rank && !found->ranked)
+        bq_append_axis(s, &found->shape, length);
+    else if (depth >= found->shape.rank || found->shape.dims[depth] != length)
+        ragged(s);
+}
+
+static void survey_value(bq_state *s, survey *found, const bq_value *value, int depth) {
+    bk_dtype dtype;
+    if (bq_is_sequence(value)) {
+        survey_axis(s, found, depth++, value->count);
+        for (int i = 0; i < value->count; i++)
+            survey_value(s, found, &value->items[i], depth);
+        if (value->count > 0)
+            return;
+    } else if (value->kind == BQ_IS_NUMBER) {
+        const bq_number *number = &value->number;
+        const bool huge =
+            number->kind == BQ_INT && (number->integer > UINT64_MAX || number->integer < INT64_MIN);
+        found->has_huge |= huge;
+        dtype = huge ? BK_INT64 : bq_number_dtype(&s->scope, number);
+        found->dtype = found->typed ? bq_promote(found->dtype, dtype) : dtype;
+        found->typed = true;
+    } else if (bq_is_array(value)) {
+        const bq_shape *shape = &value->array->shape;
+        if (value->kind == BQ_IS_FLAT)
+            survey_axis(s, found, depth++, bq_size(shape));
+        for (int d = 0; value->kind == BQ_IS_ARRAY && d < shape->rank; d++)
+            survey_axis(s, found, depth++, shape->dims[d]);
+        dtype = value->array->dtype;
+        found->dtype = found->typed ? bq_promote(found->dtype, dtype) : dtype;
+        found->typed = found->has_arrays = true;
+    } else {
+        bq_fail(s, BQ_TYPE_ERROR, "cannot make an array of %s", bq_type_name(value));
+    }
+    if (depth != found->shape.rank)
+        ragged(s);
+    found->ranked = true;
+}
+
+static void fill_literal(bq_state *s, const bq_node *literal, const bq_value *value, int64_t *at) {
+    if (value->kind == BQ_IS_NUMBER)
+        bk_store(literal->dtype, literal->block->literal, (*at)++,
+                 bq_number_to_cell(&s->scope, &value->number, literal->dtype));
+    for (int i = 0; bq_is_sequence(value) && i < value->count; i++)
+        fill_literal(s, literal, &value->items[i], at);
+}
+
+static bq_node *from_list(bq_state *s, const bq_value *list, const survey *found, bk_dtype dtype) {
+    if (!found->has_arrays) {
+        bq_node *literal = bq_new_literal(s, dtype, &found->shape);
+        fill_literal(s, literal, list, &(int64_t){0});
+        return literal;
+    }
+    bq_node *stack = bq_new_scratch(s, dtype, &found->shape);
+    for (int i = 0; i < list->count; i++)
+        bq_store(s, bq_slice_axis(s, stack, 0, i, 1), NULL,
+                 bq_to_element(s, &list->items[i], dtype));
+    return stack;
+}
+
+static survey take_survey(bq_state *s, const bq_value *value, bk_dtype if_empty) {
+    survey found = {.dtype = if_empty};
+    survey_value(s, &found, value, 0);
+    return found;
+}
+
+bq_node *bq_to_typed(bq_state *s, const bq_value *value, bk_dtype dtype) {
+    if (bq_is_array(value))
+        return bq_cast(s, bq_to_array(s, value), dtype);
+    if (value->kind == BQ_IS_NUMBER)
+        return bq_constant(s, dtype, bq_number_to_cell(&s->scope, &value->number, dtype));
+    const survey found = take_survey(s, value, dtype);
+    return from_list(s, value, &found, dtype);
+}
+
+bq_node *bq_to_array(bq_state *s, const bq_value *value) {
+    if (value->kind == BQ_IS_ARRAY)
+        return value->array;
+    if (value->kind == BQ_IS_FLAT)
+        return bq_as_copy(s, bq_ravel(s, value->array));
+    return bq_to_typed(s, value, take_survey(s, value, BK_FLOAT64).dtype);
+}
+
+bq_node *bq_to_indices(bq_state *s, const bq_value *value) {
+    if (bq_is_array(value))
+        return bq_to_array(s, value);
+    const survey found = take_survey(s, value, BK_INT64);
+    if (found.has_huge)
+        return NULL;
+    return bq_to_typed(s, value, bq_size(&found.shape) == 0 ? BK_INT64 : found.dtype);
+}
+
+bq_node *bq_to_element(bq_state *s, const bq_value *value, bk_dtype dtype) {
+    if (value->kind != BQ_IS_ARRAY || !value->array->is_scalar ||
+        bq_dtype_family(dtype) != BQ_SIGNED || bq_casts_safely(value->array->dtype, dtype))
+        return bq_to_typed(s, value, dtype);
+    bq_value number = {BQ_IS_NUMBER, .number = bq_to_number(s, value)};
+    if (number.number.kind == BQ_COMPLEX)
+        number.number.kind = BQ_FLOAT;
+    return bq_to_typed(s, &number, dtype);
+}
+
+void bq_require_cast(bq_state *s, bk_dtype from, bk_dtype to, bool safely) {
+    if (safely ? !bq_casts_safely(from, to) : bq_dtype_family(from) > bq_dtype_family(to))
+        bq_fail(s, BQ_TYPE_ERROR, "cannot cast from %s to %s according to the rule '%s'",
+                bq_dtype_name(from), bq_dtype_name(to), safely ? "safe" : "same_kind");
+}
+
+bq_node *bq_to_safely(bq_state *s, const bq_value *value, bk_dtype dtype) {
+    if (bq_is_array(value) && !value->array->is_scalar)
+        bq_require_cast(s, value->array->dtype, dtype, true);
+    return bq_to_typed(s, value, dtype);
+}
+
+bq_node *bq_require_real(bq_state *s, bq_node *node, const char *function) {
+    if (node->dtype == BK_BFLOAT16 || bq_dtype_family(node->dtype) == BQ_COMPLEX_FLOATING)
+        bq_fail(s, BQ_TYPE_ERROR, "%s is not supported for %s", function,
+                bq_dtype_name(node->dtype));
+    return node;
+}
+
+bool bq_is_index(const bq_value *value) {
+    if (value->kind == BQ_IS_ARRAY)
+        return value->array->shape.rank == 0 && bq_is_integer(value->array->dtype);
+    return value->kind == BQ_IS_NUMBER && bq_is_whole(&value->number);
+}
+
+bq_number bq_to_number(bq_state *s, const bq_value *value) {
+    if (value->kind == BQ_IS_NUMBER)
+        return value->number;
+    if (value->kind != BQ_IS_ARRAY || value->array->shape.rank != 0)
+        bq_fail(s, BQ_TYPE_ERROR, "expected a number, not this %s", bq_type_name(value));
+    return bq_cell_to_number(bq_fetch(s, value->array), value->array->dtype);
+}
+
+__int128 bq_to_integer(bq_state *s, const bq_value *value) {
+    if (!bq_is_index(value))
+        bq_fail(s, BQ_TYPE_ERROR, "this %s cannot be interpreted as an integer",
+                bq_type_name(value));
+    return bq_to_number(s, value).integer;
+}
+
+/* NumPy takes no bool for a length or an axis. */
+static __int128 to_count(bq_state *s, const bq_value *value) {
+    if (value->kind == BQ_IS_NUMBER && value->number.kind == BQ_BOOL)
+        bq_fail(s, BQ_TYPE_ERROR, "an integer is required, not a bool");
+    return bq_to_integer(s, value);
+}
+
+bq_shape bq_to_shape(bq_state *s, const bq_value *value) {
+    const bool vector = value->kind == BQ_IS_ARRAY && value->array->shape.rank == 1;
+    const int64_t count = vector                  ? value->array->shape.dims[0]
+                          : bq_is_sequence(value) ? value->count
+                                                  : 1;
+    bq_shape shape = {0};
+    for (int64_t i = 0; i < count; i++) {
+        bq_value item = bq_is_sequence(value) ? value->items[i] : *value;
+        if (vector)
+            item.array = bq_remap(s, item.array, &(bq_remapping){.axis = {-1}, .start = {i}});
+        const __int128 length = to_count(s, &item);
+        if (length > INT64_MAX || length < INT64_MIN)
+            bq_fail(s, BQ_VALUE_ERROR, "maximum allowed dimension exceeded");
+        bq_append_axis(s, &shape, (int64_t)length);
+    }
+    return shape;
+}
+
+int bq_to_axis(bq_state *s, const bq_value *value, int rank) {
+    const __int128 axis = value->kind == BQ_IS_ABSENT ? 0 : to_count(s, value);
+    if (axis < -rank || axis >= rank)
+        bq_fail(s, BQ_AXIS_ERROR, "axis %s is out of bounds for array of dimension %d",
+                bq_format_integer(&s->scope, axis), rank);
+    return (int)(axis < 0 ? axis + rank : axis);
+}
+
+bk_dtype bq_to_dtype(bq_state *s, const bq_value *value, bk_dtype otherwise) {
+    if (!bq_given(value) || value->kind == BQ_IS_DTYPE)
+        return bq_given(value) ? value->dtype : otherwise;
+    if (value->kind != BQ_IS_STRING)
+        bq_fail(s, BQ_TYPE_ERROR, "cannot interpret this %s as a data type", bq_type_name(value));
+    if (!bq_find_dtype(value->string, &otherwise))
+        bq_fail(s, BQ_TYPE_ERROR, "data type '%s' is not supported", value->string);
+    return otherwise;
+}
+
+bool bq_to_flag(bq_state *s, const bq_value *value) {
+    return value->kind != BQ_IS_ABSENT && bq_to_integer(s, value) != 0;
+}
+
+int bq_to_choice(bq_state *s, const bq_value *value, const char *parameter,
+                 const char *const *words) {
+    if (value->kind != BQ_IS_STRING)
+        bq_fail(s, BQ_TYPE_ERROR, "%s must be a str, not %s", parameter, bq_type_name(value));
+    for (int i = 0; words[i] != NULL; i++)
+        if (strcmp(value->string, words[i]) == 0)
+            return i;
+    bq_fail(s, BQ_VALUE_ERROR, "%s cannot be '%s'", parameter, value->string);
+}
+
+bq_value bq_new_tuple(bq_state *s, int count) {
+    return (bq_value){BQ_IS_TUPLE, count, .items = bq_new(s, bq_value, count)};
+}
+
+bq_node *bq_to_positions(bq_state *s, const bq_value *value) {
+    bq_node *positions = bq_to_indices(s, value);
+    if (positions == NULL)
+        bq_fail(s, BQ_INDEX_ERROR, "an index beyond 64 bits is out of bounds");
+    if (bq_is_array(value) && !positions->is_scalar)
+        bq_require_cast(s, positions->dtype, BK_INT64, false);
+    return bq_is_integer(positions->dtype) ? positions : bq_to_element(s, value, BK_INT64);
+}

@@ -1,0 +1,231 @@
+/* Runs a request's statements in order. No uncomputed tree and no pending check outlives its
+ * statement, so a later write can never change what an earlier statement meant. */
+#include <string.h>
+
+#include "daemon/query/convert.h"
+#include "daemon/query/state.h"
+#include "daemon/query/tree.h"
+#include "daemon/query/ufunc.h"
+#include "daemon/query/write.h"
+
+static void evaluate(bq_state *s, const bq_expr *expr, bq_value *out);
+
+static bq_value *evaluate_items(bq_state *s, const bq_expr *expr) {
+    bq_value *values = bq_new(s, bq_value, expr->count);
+    for (int i = 0; i < expr->count; i++)
+        if (expr->items[i] != NULL)
+            evaluate(s, expr->items[i], &values[i]);
+    return values;
+}
+
+static void open_target(bq_state *s, const bq_expr *target) {
+    const bq_expr *root = bq_root_name(target);
+    bq_open_target(s, root != NULL ? root->name : -1);
+}
+
+static bq_value call(bq_state *s, const bq_expr *expr, const bq_value *args) {
+    const bq_builtin *builtin = expr->builtin;
+    const bq_value *self = &args[(builtin->flags & BQ_BINDS_SECOND) != 0];
+    if (expr->on_array && self->kind != BQ_IS_ARRAY)
+        bq_fail(s, BQ_ATTRIBUTE_ERROR, "'%s' object has no attribute '%s'", bq_type_name(self),
+                builtin->name);
+    return builtin->call(s, args, builtin->variant);
+}
+
+static void evaluate(bq_state *s, const bq_expr *expr, bq_value *out) {
+    if (expr->kind == BQ_EXPR_CALL && (expr->builtin->flags & BQ_WRITES))
+        open_target(s, expr->items[0]);
+    bq_value *items = expr->count > 0 ? evaluate_items(s, expr) : out;
+    switch (expr->kind) {
+    case BQ_EXPR_LITERAL:
+        *out = expr->literal;
+        break;
+    case BQ_EXPR_NAME:
+        *out = bq_read_name(s, expr->name);
+        break;
+    case BQ_EXPR_DISPLAY:
+        *out = (bq_value){expr->literal.kind, expr->count, .items = items};
+        break;
+    case BQ_EXPR_SUBSCRIPT:
+        *out = bq_subscript(s, &items[0], &items[1]);
+        break;
+    case BQ_EXPR_OPERATOR:
+        *out = bq_operator(s, expr->ufunc, items);
+        break;
+    case BQ_EXPR_CALL:
+        *out = call(s, expr, items);
+        break;
+    }
+}
+
+/* `value` is read only once the target is open, since opening it can move a held array. */
+static void assign(bq_state *s, const bq_expr *target, const bq_value *value) {
+    if (target->kind == BQ_EXPR_NAME) {
+        bq_assign_name(s, target->name, *value);
+        return;
+    }
+    open_target(s, target);
+    const bq_value *items = evaluate_items(s, target);
+    bq_assign_item(s, &items[0], &items[1], value);
+}
+
+static void unpack(bq_state *s, const bq_expr *targets, const bq_value *value) {
+    const bool rows = value->kind == BQ_IS_ARRAY && value->array->shape.rank > 0;
+    if (!rows && !bq_is_sequence(value))
+        bq_fail(s, BQ_TYPE_ERROR, "cannot unpack this %s", bq_type_name(value));
+    if ((rows ? value->array->shape.dims[0] : value->count) != targets->count)
+        bq_fail(s, BQ_VALUE_ERROR, "expected %d values to unpack", targets->count);
+    const bq_value tuple = bq_new_tuple(s, targets->count);
+    for (int i = 0; i < tuple.count; i++) {
+        const bq_value index = bq_int_value(i);
+        tuple.items[i] = bq_subscript(s, value, &index);
+    }
+    bq_hold(s, tuple);
+    for (int i = 0; i < tuple.count; i++) {
+        assign(s, targets->items[i], &s->held[0].value.items[i]);
+        bq_settle(s);
+    }
+    bq_hold(s, bq_none());
+}
+
+static void update_name(bq_state *s, const bq_statement *statement) {
+    bq_value operands[2];
+    open_target(s, statement->target);
+    evaluate(s, statement->target, &operands[0]);
+    evaluate(s, statement->value, &operands[1]);
+    if (operands[0].kind == BQ_IS_ARRAY)
+        bq_write_view(s, operands[0].array,
+                      bq_updated(s, statement->ufunc, operands[0].array, &operands[1]));
+    else
+        bq_assign_name(s, statement->target->name, bq_operator(s, statement->ufunc, operands));
+}
+
+/* As in Python: x[i] is read, updated and stored back, so a duplicate index is updated once. */
+static void update_item(bq_state *s, const bq_statement *statement) {
+    open_target(s, statement->target);
+    const bq_value *items = evaluate_items(s, statement->target);
+    if (!bq_is_array(&items[0]))
+        bq_fail(s, BQ_TYPE_ERROR, "'%s' object does not support item assignment",
+                bq_type_name(items));
+    const bool flat = items[0].kind == BQ_IS_FLAT;
+    bq_selection *selection =
+        (flat ? bq_select_flat : bq_select_index)(s, items[0].array, &items[1]);
+    if (selection->advanced)
+        bq_materialize(s, bq_offsets(s, selection));
+    bq_value operands[2] = {bq_array_value(bq_as_copy(s, bq_gather(s, selection)))};
+    operands[0].array->is_scalar = selection->scalar;
+    evaluate(s, statement->value, &operands[1]);
+    const bq_value updated =
+        selection->scalar
+            ? bq_operator(s, statement->ufunc, operands)
+            : bq_array_value(bq_updated(s, statement->ufunc, operands[0].array, &operands[1]));
+    bq_require_target(s, items[0].array);
+    bq_assign_selection(s, selection, flat, &updated);
+}
+
+static bq_value execute(bq_state *s, const bq_statement *statement) {
+    const bq_expr *target = statement->target;
+    bq_value value;
+    switch (statement->kind) {
+    case BQ_EXPRESSION:
+        evaluate(s, statement->value, &value);
+        return value;
+    case BQ_ASSIGN:
+        evaluate(s, statement->value, &value);
+        (target->kind == BQ_EXPR_DISPLAY ? unpack : assign)(s, target, &value);
+        break;
+    case BQ_UPDATE:
+        (target->kind == BQ_EXPR_NAME ? update_name : update_item)(s, statement);
+        break;
+    case BQ_DELETE:
+        if (target->kind == BQ_EXPR_NAME)
+            bq_delete_name(s, target->name);
+        for (int i = 0; i < target->count; i++)
+            bq_delete_name(s, target->items[i]->name);
+        break;
+    }
+    return bq_none();
+}
+
+static void note_structure(bq_state *s, char mark) {
+    char *structure = s->outcome->structure;
+    const size_t length = strlen(structure);
+    if (length + 1 == BQ_MAX_STRUCTURE)
+        bq_fail(s, BQ_LIMIT_ERROR, "the result has too many parts");
+    structure[length] = mark;
+    structure[length + 1] = '\0';
+}
+
+static void emit(bq_state *s, const bq_value *value, bool nested) {
+    if (value->kind == BQ_IS_TUPLE) {
+        note_structure(s, '(');
+        for (int i = 0; i < value->count; i++)
+            emit(s, &value->items[i], true);
+        note_structure(s, ')');
+    } else if (value->kind != BQ_IS_NONE) {
+        note_structure(s, 'a');
+        bq_emit(s, bq_to_array(s, value), !nested);
+    } else if (nested) {
+        note_structure(s, 'n');
+    }
+}
+
+static void run_statements(bq_state *s) {
+    const bq_query *query = s->request->query;
+    bq_bind_names(s);
+    for (int i = 0; i < query->statement_count; i++) {
+        const bq_value value = execute(s, &query->statements[i]);
+        if (i == query->statement_count - 1)
+            emit(s, &value, false);
+        bq_settle(s);
+        bq_free_scratch(s, false);
+    }
+    bq_copy_shared_arrays(s);
+    bq_synchronize(s);
+    s->outcome->complete = true;
+    if (s->engine == NULL && s->needs_run)
+        s->outcome->error.status = BQ_NEEDS_DATA;
+    else
+        bq_publish_names(s);
+}
+
+static void drain(bq_state *s) {
+    bq_wait(s);
+}
+
+static bool attempt(bq_state *s, void (*step)(bq_state *)) {
+    if (setjmp(s->scope.escape) != 0)
+        return false;
+    step(s);
+    return true;
+}
+
+/* NumPy would have met a bad index in an earlier operand before this error, so it comes first. */
+static void conclude_failure(bq_state *s) {
+    bq_status *status = &s->outcome->error.status;
+    const bool numpy_error = *status < BQ_LIMIT_ERROR && *status != BQ_MEMORY_ERROR;
+    if (s->engine == NULL && s->undecided && numpy_error && *status != BQ_INDEX_ERROR)
+        *status = BQ_NEEDS_DATA;
+    if (numpy_error)
+        attempt(s, bq_settle);
+    if (*status != BQ_ENGINE_ERROR)
+        attempt(s, drain);
+}
+
+bq_status bq_evaluate(const bq_request *request, bq_outcome *outcome) {
+    _Alignas(16) char room[16384]; /* A lookup's whole plan fits, so it allocates nothing. */
+    bq_state s = {.scope = {{.next = room, .room = sizeof room}, &outcome->error},
+                  .request = request,
+                  .engine = request->engine,
+                  .outcome = outcome};
+    outcome->error.status = BQ_OK;
+    outcome->error.message[0] = outcome->structure[0] = '\0';
+    outcome->result_count = outcome->created_count = 0;
+    outcome->created_size = outcome->result_size = outcome->scratch_size = 0;
+    outcome->complete = false;
+    if (!attempt(&s, run_statements))
+        conclude_failure(&s);
+    bq_free_scratch(&s, true);
+    bq_arena_free(&s.scope.arena);
+    return outcome->error.status;
+}

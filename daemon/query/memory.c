@@ -1,0 +1,142 @@
+/* The memory that an evaluation reads and fills. Without an engine it is only counted. */
+#include "daemon/query/state.h"
+#include "kernels/scalar.h"
+
+static void count(int64_t *total, int64_t size) {
+    if (__builtin_add_overflow(*total, size, total))
+        *total = INT64_MAX;
+}
+
+static bq_node *new_view(bq_state *s, int kind, bk_dtype dtype, const bq_shape *shape) {
+    bq_block *block = bq_new(s, bq_block, 1);
+    block->kind = kind;
+    block->writable = kind != BQ_BLOCK_LITERAL;
+    block->size = bq_byte_size(s, dtype, shape);
+    return bq_dense(s, block, dtype, shape);
+}
+
+static bq_array describe(bk_dtype dtype, const bq_shape *shape) {
+    bq_array array = {.dtype = dtype, .rank = shape->rank};
+    memcpy(array.shape, shape->dims, sizeof *array.shape * shape->rank);
+    return array;
+}
+
+static void take_scratch(bq_state *s, bq_block *block) {
+    void *data = NULL;
+    if (block->size == 0)
+        return;
+    if (s->engine != NULL)
+        bq_require(s, s->engine->scratch(s->request->context, block->size, &data));
+    block->data = data;
+    block->next_scratch = s->scratch;
+    s->scratch = block;
+    count(&s->scratch_size, block->size);
+    if (s->scratch_size > s->outcome->scratch_size)
+        s->outcome->scratch_size = s->scratch_size;
+}
+
+bq_node *bq_new_scratch(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
+    bq_node *view = new_view(s, BQ_BLOCK_SCRATCH, dtype, shape);
+    take_scratch(s, view->block);
+    return view;
+}
+
+bq_node *bq_new_array(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
+    bq_node *view = new_view(s, BQ_BLOCK_CREATED, dtype, shape);
+    s->needs_run = true;
+    s->outcome->created_count++;
+    count(&s->outcome->created_size, view->block->size);
+    if (s->engine != NULL) {
+        const bq_array like = describe(dtype, shape);
+        bq_require(s, s->engine->create(s->request->context, &like, &view->block->array));
+        view->block->data = view->block->array->data;
+    }
+    return view;
+}
+
+bq_node *bq_new_literal(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
+    bq_node *view = new_view(s, BQ_BLOCK_LITERAL, dtype, shape);
+    view->block->literal = bq_new(s, char, view->block->size);
+    return view;
+}
+
+bq_node *bq_new_result(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
+    bq_outcome *outcome = s->outcome;
+    if (outcome->result_count == BQ_MAX_RESULTS)
+        bq_fail(s, BQ_LIMIT_ERROR, "a result may have at most %d arrays", BQ_MAX_RESULTS);
+    bq_node *view = new_view(s, BQ_BLOCK_CREATED, dtype, shape);
+    bq_array *array = &outcome->results[outcome->result_count++];
+    *array = describe(dtype, shape);
+    count(&outcome->result_size, view->block->size);
+    if (s->engine != NULL)
+        bq_require(s, s->engine->result(s->request->context, array));
+    view->block->data = array->data;
+    return view;
+}
+
+void bq_free_scratch(bq_state *s, bool all) {
+    for (bq_block **link = &s->scratch; *link != NULL;) {
+        bq_block *block = *link;
+        if (!all && bq_is_held(s, block)) {
+            link = &block->next_scratch;
+            continue;
+        }
+        if (s->engine != NULL)
+            s->engine->scratch_free(s->request->context, block->data);
+        block->data = NULL;
+        s->scratch_size -= block->size;
+        *link = block->next_scratch;
+    }
+}
+
+void *bq_address(bq_state *s, bq_block *block, bk_dtype dtype, int64_t origin) {
+    if (s->engine == NULL || block->size == 0)
+        return NULL;
+    if (block->data == NULL) {
+        take_scratch(s, block);
+        const void *from = block->literal != NULL ? block->literal : block->array->data;
+        bq_run(s, &(bk_task){BK_COPY, .copy = {block->data, from, block->size}});
+    }
+    return block->data + origin * bk_dtype_size(dtype);
+}
+
+void *bq_view_address(bq_state *s, const bq_node *view) {
+    return bq_address(s, view->block, view->dtype, view->origin);
+}
+
+bool bq_peek(bq_state *s, const bq_node *node, bk_cell *out) {
+    if (node->kind == BK_CONSTANT || node->kind == BK_POSITION) {
+        *out = node->kind == BK_CONSTANT ? node->step.constant : (bk_cell){.I = node->origin};
+        return true;
+    }
+    if (!bq_is_view(node))
+        return false;
+    const bq_block *block = node->block;
+    const int size = bk_dtype_size(node->dtype);
+    _Alignas(bk_cell) char element[sizeof(bk_cell)];
+    if (block->kind == BQ_BLOCK_LITERAL)
+        memcpy(element, block->literal + node->origin * size, size);
+    else if (block->kind != BQ_BLOCK_ARGUMENT || block->data != NULL ||
+             !s->request->peek(s->request->context, block->array, node->origin * size, element,
+                               size))
+        return false;
+    *out = bk_load(node->dtype, element, 0);
+    return true;
+}
+
+bk_cell bq_fetch(bq_state *s, bq_node *node) {
+    bk_cell cell;
+    if (bq_peek(s, node, &cell))
+        return cell;
+    if (s->engine == NULL)
+        bq_defer(s);
+    if (!bq_is_view(node)) {
+        const bq_remapping first = {.axis = {[0 ... BK_MAX_RANK - 1] = -1}};
+        node = bq_materialize(s, bq_remap(s, node, &first));
+    }
+    void *element = bq_new(s, bk_cell, 1);
+    const bk_copy copy = {element, bq_view_address(s, node), bk_dtype_size(node->dtype)};
+    bq_run(s, &(bk_task){BK_COPY, .copy = copy});
+    bq_synchronize(s);
+    return bk_load(node->dtype, element, 0);
+}

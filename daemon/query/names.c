@@ -1,0 +1,195 @@
+/* What names hold during a request.
+ *
+ * Assignment copies, but a whole array is shared until one of its holders is written or the request
+ * ends. By then `b = a; del a`, a swap or an upload has left one holder, and nothing is copied. */
+#include <string.h>
+
+#include "daemon/query/convert.h"
+#include "daemon/query/state.h"
+#include "daemon/query/tree.h"
+
+static bool is_stored(const bq_slot *slot) {
+    return slot->variable != NULL && slot->variable->kind == BQ_STORED;
+}
+
+static void load(bq_state *s, bq_slot *slot) {
+    const bq_variable *variable = slot->variable;
+    bq_array *array = variable->array;
+    if (variable->kind == BQ_NUMBER) {
+        slot->value = (bq_value){BQ_IS_NUMBER, .number = variable->number};
+        return;
+    }
+    if (array == NULL)
+        return;
+    bq_shape shape = {.rank = array->rank};
+    memcpy(shape.dims, array->shape, sizeof *shape.dims * shape.rank);
+    const bool on_host = variable->kind == BQ_ARGUMENT;
+    slot->home = bq_new(s, bq_block, 1);
+    *slot->home = (bq_block){on_host ? BQ_BLOCK_ARGUMENT : BQ_BLOCK_STORED, .array = array,
+                             .data = on_host ? NULL : array->data,
+                             .size = bq_byte_size(s, array->dtype, &shape)};
+    bq_node *node = bq_dense(s, slot->home, array->dtype, &shape);
+    bk_cell cell;
+    if (shape.rank == 0 && bq_peek(s, node, &cell))
+        node = bq_constant(s, array->dtype, cell);
+    node->is_scalar = variable->is_scalar && shape.rank == 0;
+    slot->value = bq_array_value(node);
+}
+
+void bq_bind_names(bq_state *s) {
+    const bq_query *query = s->request->query;
+    s->held = bq_new(s, bq_slot, 1 + query->name_count + query->local_count);
+    s->held_count = 1;
+    for (int name = 0; name < query->name_count; name++) {
+        bq_variable *variable = s->request->variables[name];
+        bq_slot *slot = s->held;
+        while (slot < s->held + s->held_count && slot->variable != variable)
+            slot++;
+        if (slot == s->held + s->held_count) {
+            s->held_count++;
+            slot->variable = variable;
+            slot->name = is_stored(slot) && variable->stored_name != NULL ? variable->stored_name
+                                                                          : query->names[name].text;
+            load(s, slot);
+        }
+        if (query->names[name].written && is_stored(slot) && slot->home != NULL)
+            slot->home->writable = true;
+        s->slots[name] = slot;
+    }
+    for (int name = BQ_MAX_NAMES - query->local_count; name < BQ_MAX_NAMES; name++) {
+        s->slots[name] = &s->held[s->held_count++];
+        s->slots[name]->name = query->names[name].text;
+    }
+}
+
+bq_value bq_read_name(bq_state *s, int name) {
+    const bq_slot *slot = s->slots[name];
+    if (slot->value.kind == BQ_IS_ABSENT)
+        bq_fail(s, BQ_NAME_ERROR, "name '%s' is not defined", slot->name);
+    /* A node can be computed in place, and the name must not see that. */
+    return slot->value.kind == BQ_IS_ARRAY ? bq_array_value(bq_clone(s, slot->value.array))
+                                           : slot->value;
+}
+
+static bq_slot *writable_slot(bq_state *s, int name) {
+    bq_slot *slot = s->slots[name];
+    if (slot->variable != NULL && !is_stored(slot))
+        bq_fail(s, BQ_VALUE_ERROR, "cannot write to the argument '%s'", slot->name);
+    return slot;
+}
+
+static bq_node *copy_for(bq_state *s, const bq_slot *slot, bq_node *node) {
+    if (!is_stored(slot))
+        return bq_scratch_copy(s, node);
+    bq_node *copy = bq_new_array(s, node->dtype, &node->shape);
+    bq_store(s, copy, NULL, node);
+    return copy;
+}
+
+static bool is_whole_block(const bq_node *node) {
+    if (!bq_is_dense(node) ||
+        bq_size(&node->shape) * bk_dtype_size(node->dtype) != node->block->size)
+        return false;
+    const bq_array *array = node->block->array;
+    return array == NULL ||
+           (array->rank == node->shape.rank &&
+            memcmp(array->shape, node->shape.dims, sizeof *array->shape * array->rank) == 0);
+}
+
+/* Makes a value that outlives the statement: its arrays are computed, and each fills its block. */
+static bq_value keep(bq_state *s, const bq_slot *slot, bq_value value, int *room) {
+    if (--*room < 0)
+        bq_fail(s, BQ_LIMIT_ERROR, "a name may hold at most %d values", BQ_MAX_RESULTS);
+    if (is_stored(slot) || value.kind >= BQ_IS_LIST) {
+        bq_node *node = bq_to_array(s, &value);
+        bq_node *whole = is_whole_block(node) ? node : copy_for(s, slot, node);
+        whole = bq_dense(s, whole->block, node->dtype, &node->shape);
+        whole->is_scalar = node->is_scalar && !is_stored(slot);
+        return bq_array_value(whole);
+    }
+    if (value.kind == BQ_IS_TUPLE) {
+        bq_value *items = bq_new(s, bq_value, value.count);
+        for (int i = 0; i < value.count; i++)
+            items[i] = keep(s, slot, value.items[i], room);
+        value.items = items;
+    }
+    return value;
+}
+
+static void assign(bq_state *s, bq_slot *slot, bq_value value) {
+    int room = BQ_MAX_RESULTS + 1;
+    slot->value = keep(s, slot, value, &room);
+}
+
+void bq_assign_name(bq_state *s, int name, bq_value value) {
+    assign(s, writable_slot(s, name), value);
+}
+
+void bq_hold(bq_state *s, bq_value values) {
+    assign(s, &s->held[0], values);
+}
+
+void bq_delete_name(bq_state *s, int name) {
+    bq_read_name(s, name);
+    writable_slot(s, name)->value.kind = BQ_IS_ABSENT;
+}
+
+/* The first array in a value that lies in the block. */
+static bq_value *find_holder(bq_value *value, const bq_block *block) {
+    bq_value *found = value->kind == BQ_IS_ARRAY && value->array->block == block ? value : NULL;
+    for (int i = 0; found == NULL && value->kind == BQ_IS_TUPLE && i < value->count; i++)
+        found = find_holder(&value->items[i], block);
+    return found;
+}
+
+bool bq_is_held(const bq_state *s, const bq_block *block) {
+    for (int i = 0; i < s->held_count; i++)
+        if (find_holder(&s->held[i].value, block) != NULL)
+            return true;
+    return false;
+}
+
+void bq_open_target(bq_state *s, int name) {
+    s->target = NULL;
+    if (name < 0 || bq_read_name(s, name).kind != BQ_IS_ARRAY)
+        return;
+    bq_slot *slot = writable_slot(s, name);
+    bq_node **mine = &slot->value.array;
+    const bq_block *block = (*mine)->block;
+    /* An array stays where it lives: of two holders, the other one takes the copy. */
+    for (bq_slot *other = s->held; other < s->held + s->held_count; other++)
+        for (bq_value *holder; other != slot && (*mine)->block == block &&
+                               (holder = find_holder(&other->value, block)) != NULL;) {
+            if (slot->home == block)
+                holder->array = copy_for(s, other, holder->array);
+            else
+                *mine = copy_for(s, slot, *mine);
+        }
+    if (!(*mine)->block->writable)
+        *mine = copy_for(s, slot, *mine);
+    s->target = (*mine)->block;
+}
+
+static bool keeps_block(const bq_state *s, const bq_slot *slot) {
+    const bq_block *block = slot->value.array->block;
+    if (block->kind != BQ_BLOCK_STORED && block->kind != BQ_BLOCK_CREATED)
+        return false;
+    for (const bq_slot *other = s->held; other < s->held + s->held_count; other++)
+        if (other != slot && is_stored(other) && other->value.kind == BQ_IS_ARRAY &&
+            other->value.array->block == block && slot->home != block)
+            return false;
+    return true;
+}
+
+void bq_copy_shared_arrays(bq_state *s) {
+    for (bq_slot *slot = s->held; slot < s->held + s->held_count; slot++)
+        if (is_stored(slot) && slot->value.kind == BQ_IS_ARRAY && !keeps_block(s, slot))
+            slot->value.array = copy_for(s, slot, slot->value.array);
+}
+
+void bq_publish_names(bq_state *s) {
+    for (bq_slot *slot = s->held; slot < s->held + s->held_count; slot++)
+        if (is_stored(slot))
+            slot->variable->array =
+                slot->value.kind == BQ_IS_ARRAY ? slot->value.array->block->array : NULL;
+}

@@ -1,0 +1,144 @@
+/* One evaluation: its memory, its variables, its tasks and its pending index checks. */
+#ifndef BULKHEAD_QUERY_STATE_H
+#define BULKHEAD_QUERY_STATE_H
+
+#include <string.h>
+
+#include "daemon/query/node.h"
+#include "daemon/query/scope.h"
+
+struct bq_block {
+    enum {
+        BQ_BLOCK_STORED, /* Or uploaded. */
+        BQ_BLOCK_CREATED,
+        BQ_BLOCK_SCRATCH,
+        BQ_BLOCK_ARGUMENT, /* This and a literal are copied to scratch when a task first needs them.
+                            */
+        BQ_BLOCK_LITERAL,
+    } kind;
+    bool writable;
+    char *data; /* Where tasks address it, once they can. */
+    int64_t size;
+    bq_array *array; /* Unless it is scratch or a literal. */
+    char *literal;
+    bq_block *next_scratch;
+};
+
+/* An index that must be in bounds. A task that evaluates all of it checks it on the way, and only
+ * raises a flag. Which element of which check was bad is worked out afterwards, off the fast path.
+ */
+struct bq_check {
+    bq_node *index;
+    bk_bounds bounds;
+    int64_t length;
+    int axis;
+    const char *complaint; /* For a ValueError. NULL means NumPy's IndexError. */
+    bool performed;
+    bq_check *next;
+};
+
+/* What one or more names hold. */
+typedef struct {
+    bq_variable *variable; /* NULL for a local name. */
+    const char *name;
+    bq_value value;
+    bq_block *home; /* Its array's when the request began. */
+} bq_slot;
+
+struct bq_state {
+    bq_scope scope;
+    const bq_request *request;
+    const bq_engine *engine;
+    bq_outcome *outcome;
+
+    bq_slot *slots[BQ_MAX_NAMES]; /* By the place of the name. */
+    bq_slot *held;                /* Each once. The first has no name, and is for unpacking. */
+    int held_count;
+    bq_block *target; /* What the current write may change. */
+
+    bq_block *scratch;
+    int64_t scratch_size;
+    bq_check *checks, *last_check;
+    bool running;   /* A task has been started since the last wait. */
+    bool needs_run; /* Without an engine: there was work for one. */
+    bool undecided; /* Without an engine: data that it cannot see may have raised an error. */
+};
+
+/* memory.c */
+
+bq_node *bq_new_scratch(bq_state *s, bk_dtype dtype, const bq_shape *shape);
+bq_node *bq_new_array(bq_state *s, bk_dtype dtype, const bq_shape *shape); /* To be stored. */
+bq_node *bq_new_literal(bq_state *s, bk_dtype dtype, const bq_shape *shape);
+bq_node *bq_new_result(bq_state *s, bk_dtype dtype, const bq_shape *shape);
+/* Frees the scratch that no name holds, or all of it. */
+void bq_free_scratch(bq_state *s, bool all);
+/* Where tasks find the element at `origin` of a block. */
+void *bq_address(bq_state *s, bq_block *block, bk_dtype dtype, int64_t origin);
+void *bq_view_address(bq_state *s, const bq_node *view);
+/* The first element in C order, if it can be had without the device. */
+bool bq_peek(bq_state *s, const bq_node *node, bk_cell *out);
+/* The first element, by any means. Without an engine this may end the evaluation. */
+bk_cell bq_fetch(bq_state *s, bq_node *node);
+
+/* compile.c */
+
+typedef struct {
+    bk_program program;
+    bq_block *blocks[BK_MAX_OPERANDS]; /* Operands have no address until bq_bind. */
+    int64_t origins[BK_MAX_OPERANDS];
+    const bq_node *sources[BK_MAX_STEPS];
+    bool partial; /* It will not run at every point, so performs no check. */
+} bq_compiler;
+
+void bq_begin_program(bq_compiler *compiler, const bq_shape *shape);
+int bq_compile(bq_compiler *compiler, const bq_node *node); /* Returns its step. */
+/* Drops and merges axes, except across `kept`, and returns where that boundary now is. */
+int bq_simplify(bq_compiler *compiler, bk_operand *output, int kept);
+void bq_bind(bq_state *s, bq_compiler *compiler);
+
+/* task.c */
+
+void bq_require(bq_state *s, bq_status status); /* For what the engine returns. */
+_Noreturn void bq_defer(bq_state *s);           /* Only a worker can go on. */
+void bq_run(bq_state *s, const bk_task *task);
+bool bq_wait(bq_state *s); /* Returns whether a task met a bad index. */
+/* Stores value, broadcast, in a view, moved at each point by offsets unless that is NULL. */
+void bq_store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *value);
+void bq_emit(bq_state *s, bq_node *value, bool alone); /* As the next array of the result. */
+bq_node *bq_scratch_copy(bq_state *s, bq_node *node);
+/* Computes a tree, and turns it into a view of the outcome for everyone who holds it. */
+bq_node *bq_materialize(bq_state *s, bq_node *node);
+/* Folds the axes from `kept` on with an op of the node's class. The result is dense. begin and end
+ * are NULL, or dense bounds on the last axis for each place on `segment_axis`. */
+bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype, int segment_axis,
+                 const bq_node *begin, const bq_node *end);
+bq_node *bq_fold_all(bq_state *s, bq_node *node, bk_op op);
+bq_node *bq_flatnonzero(bq_state *s, bq_node *mask);
+
+/* check.c */
+
+/* Requires every index to be in bounds: at once if that can be told here, and otherwise by the
+ * next bq_settle. Returns the pending check, for the index step that will perform it, or NULL. */
+bq_check *bq_expect(bq_state *s, bq_check check);
+/* A ValueError unless every integer lies in [0, length). */
+void bq_expect_within(bq_state *s, bq_node *integers, int64_t length, const char *complaint);
+/* Completes the pending checks, and fails on the first bad index in the order of evaluation. */
+void bq_settle(bq_state *s);
+/* Waits for all tasks, and does the same if one met a bad index. */
+void bq_synchronize(bq_state *s);
+
+/* names.c */
+
+void bq_bind_names(bq_state *s);
+bq_value bq_read_name(bq_state *s, int name);
+void bq_assign_name(bq_state *s, int name, bq_value value);
+void bq_delete_name(bq_state *s, int name);
+/* Makes the name's array the one that may be written, and shared with no other. -1 allows none. */
+void bq_open_target(bq_state *s, int name);
+/* Keeps the values as they are now, for unpacking. They stay current in s->held[0]. */
+void bq_hold(bq_state *s, bq_value values);
+bool bq_is_held(const bq_state *s, const bq_block *block);
+void bq_copy_shared_arrays(bq_state *s); /* Gives each stored name an array of its own. */
+void bq_publish_names(bq_state *s);
+
+#endif

@@ -1,0 +1,221 @@
+/* Gives trees to the engine as tasks. Nothing is started for an empty array. */
+#include <inttypes.h>
+
+#include "daemon/query/dtype.h"
+#include "daemon/query/state.h"
+#include "kernels/rows.h"
+#include "kernels/scalar.h"
+
+void bq_require(bq_state *s, bq_status status) {
+    if (status != BQ_OK)
+        bq_fail(s, status, "%s",
+                status == BQ_MEMORY_ERROR ? "out of device memory" : "the device failed");
+}
+
+void bq_defer(bq_state *s) {
+    bq_fail(s, BQ_NEEDS_DATA, "the rest of the request depends on data");
+}
+
+void bq_run(bq_state *s, const bk_task *task) {
+    s->needs_run = true;
+    if (s->engine == NULL)
+        return;
+    s->running = true;
+    bq_require(s, s->engine->run(s->request->context, task));
+}
+
+bool bq_wait(bq_state *s) {
+    bool bad_index = false;
+    if (s->running) {
+        s->running = false;
+        bq_require(s, s->engine->wait(s->request->context, &bad_index));
+    }
+    return bad_index;
+}
+
+/* Returns whether there is a program to build. */
+static bool begin(bq_state *s, bq_compiler *compiler, const bq_shape *shape) {
+    const int64_t points = bq_size(shape);
+    if (points > BQ_MAX_POINTS)
+        bq_fail(s, BQ_MEMORY_ERROR, "cannot compute %" PRId64 " elements: the limit is %" PRId64,
+                points, BQ_MAX_POINTS);
+    s->needs_run |= points > 0;
+    bq_begin_program(compiler, shape);
+    return points > 0 && s->engine != NULL;
+}
+
+static bool unstaged_argument(const bq_block *block) {
+    return block != NULL && block->kind == BQ_BLOCK_ARGUMENT && block->data == NULL;
+}
+
+/* Lets a lookup read its ids from the client's memory. */
+static void read_ids_in_place(bq_compiler *compiler, const bk_map *map) {
+    bk_rows rows;
+    if (!bk_match_rows(map, &rows))
+        return;
+    const int ids = compiler->program.steps[0].operand, size = bk_dtype_size(rows.id_dtype);
+    const bq_block *block = compiler->blocks[ids];
+    if (unstaged_argument(block) && (uintptr_t)block->array->data % size == 0 &&
+        compiler->blocks[compiler->program.steps[2].operand] != block)
+        compiler->program.operands[ids].data =
+            (char *)block->array->data + compiler->origins[ids] * size;
+}
+
+/* A dense copy reads each byte once, so it needs no private copy of an argument. */
+static void copy_dense(bq_state *s, const bq_node *view, const bq_node *value) {
+    const int size = bk_dtype_size(view->dtype);
+    const bq_block *block = value->block;
+    const char *host = unstaged_argument(block) ? block->array->data : block->literal;
+    const void *from = host != NULL ? host + value->origin * size : bq_view_address(s, value);
+    const bk_copy copy = {bq_view_address(s, view), from, bq_size(&view->shape) * size};
+    bq_run(s, &(bk_task){BK_COPY, .copy = copy});
+}
+
+static void store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *value,
+                  bool reads_once) {
+    static const bk_dtype bits[] = {
+        [1] = BK_UINT8, [2] = BK_UINT16, [4] = BK_UINT32, [8] = BK_UINT64};
+    if (offsets != NULL && (offsets->steps + value->steps > BK_MAX_STEPS ||
+                            offsets->operands + value->operands > BK_MAX_OPERANDS)) {
+        bq_materialize(s, offsets);
+        bq_materialize(s, value);
+    }
+    bq_compiler compiler;
+    if (!begin(s, &compiler, &view->shape))
+        return;
+    if (offsets == NULL && bq_is_dense(view) && bq_is_dense(value) &&
+        bq_size(&view->shape) == bq_size(&value->shape) && view->block != value->block) {
+        copy_dense(s, view, value);
+        return;
+    }
+    bk_map map = {&compiler.program, {bq_view_address(s, view), view->dtype, {0}}, BK_NONE};
+    memcpy(map.output.stride, view->stride, sizeof view->stride);
+    bq_node moved = *value;
+    if (value->kind == BK_LOAD && bk_dtype_size(value->dtype) <= 8)
+        moved.dtype = map.output.dtype = bits[bk_dtype_size(value->dtype)];
+    compiler.program.value = bq_compile(&compiler, &moved);
+    if (offsets != NULL)
+        map.offset = bq_compile(&compiler, offsets);
+    bq_simplify(&compiler, &map.output, 0);
+    if (reads_once)
+        read_ids_in_place(&compiler, &map);
+    bq_bind(s, &compiler);
+    bq_run(s, &(bk_task){BK_MAP, .map = map});
+}
+
+void bq_store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *value) {
+    store(s, view, offsets, value, false);
+}
+
+void bq_emit(bq_state *s, bq_node *value, bool alone) {
+    store(s, bq_new_result(s, value->dtype, &value->shape), NULL, value, alone);
+}
+
+bq_node *bq_scratch_copy(bq_state *s, bq_node *node) {
+    bq_node *copy = bq_new_scratch(s, node->dtype, &node->shape);
+    bq_store(s, copy, NULL, node);
+    copy->is_scalar = node->is_scalar;
+    copy->read_only = node->read_only;
+    return copy;
+}
+
+bq_node *bq_materialize(bq_state *s, bq_node *node) {
+    if (!bq_is_view(node))
+        *node = *bq_scratch_copy(s, node);
+    return node;
+}
+
+static bk_cell identity_of(bk_op op) {
+    switch (op) {
+    case BK_MIN_I:
+        return (bk_cell){.I = INT64_MAX};
+    case BK_MAX_I:
+        return (bk_cell){.I = INT64_MIN};
+    case BK_MIN_U:
+        return (bk_cell){.I = -1};
+    case BK_MIN_D:
+        return (bk_cell){.D = INFINITY};
+    case BK_MAX_D:
+        return (bk_cell){.D = -INFINITY};
+    default:
+        return (bk_cell){0};
+    }
+}
+
+bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype, int segment_axis,
+                 const bq_node *begins, const bq_node *ends) {
+    const bq_shape shape = bq_axes(&node->shape, 0, kept);
+    bq_compiler compiler;
+    bk_reduce reduce = {&compiler.program, .op = op, .identity = identity_of(op), .dtype = dtype};
+    bq_chain_cast(&reduce.finish, bq_op_dtype(op), dtype);
+    if (bq_size(&node->shape) == 0) {
+        bq_node *empty = bq_zeros(s, dtype, &shape);
+        empty->step.constant = bk_apply_chain(&reduce.finish, reduce.identity, reduce.identity);
+        return empty;
+    }
+    bq_node *result = bq_new_scratch(s, dtype, &shape);
+    /* Segments share out their axis, so the work is not that of the whole space. */
+    if (!begin(s, &compiler, begins != NULL ? &shape : &node->shape))
+        return result;
+    bq_begin_program(&compiler, &node->shape);
+    if (begins != NULL) {
+        const bq_shape inner = bq_axes(&shape, segment_axis + 1, kept);
+        compiler.partial = true;
+        reduce.segments = shape.dims[segment_axis];
+        reduce.segment_stride = bq_size(&inner);
+        reduce.begin = bq_view_address(s, begins);
+        reduce.end = bq_view_address(s, ends);
+    }
+    compiler.program.value = bq_compile(&compiler, node);
+    reduce.kept = bq_simplify(&compiler, NULL, kept);
+    reduce.output = bq_view_address(s, result);
+    bq_bind(s, &compiler);
+    bq_run(s, &(bk_task){BK_REDUCE, .reduce = reduce});
+    return result;
+}
+
+bq_node *bq_fold_all(bq_state *s, bq_node *node, bk_op op) {
+    return bq_fold(s, node, 0, op, bq_op_dtype(op), 0, NULL, NULL);
+}
+
+/* A mask written out in the text is counted here, so the supervisor knows the selection's shape. */
+static bq_node *literal_nonzero(bq_state *s, const bq_node *mask) {
+    const char *bytes = mask->block->literal + mask->origin;
+    const bq_shape room = bq_vector(bq_size(&mask->shape));
+    bq_node *positions = bq_new_literal(s, BK_INT64, &room);
+    int64_t count = 0;
+    for (int64_t i = 0; i < room.dims[0]; i++)
+        if (bytes[i] != 0)
+            bk_store(BK_INT64, positions->block->literal, count++, (bk_cell){.I = i});
+    positions->shape.dims[0] = count;
+    return positions;
+}
+
+bq_node *bq_flatnonzero(bq_state *s, bq_node *mask) {
+    const int64_t points = bq_size(&mask->shape);
+    bq_shape shape = bq_vector(0);
+    mask = bq_cast(s, mask, BK_BOOL);
+    if (points == 0 || mask->kind == BK_CONSTANT) {
+        shape.dims[0] = points > 0 && mask->step.constant.I != 0 ? points : 0;
+        return bq_positions(s, &shape);
+    }
+    if (bq_is_dense(mask) && mask->block->kind == BQ_BLOCK_LITERAL)
+        return literal_nonzero(s, mask);
+
+    bq_compiler compiler;
+    if (!begin(s, &compiler, &mask->shape))
+        bq_defer(s);
+    shape.dims[0] = bk_selection_size(points) / (int64_t)sizeof(int64_t);
+    bq_node *selection = bq_new_scratch(s, BK_INT64, &shape);
+    compiler.program.value = bq_compile(&compiler, mask);
+    bq_simplify(&compiler, NULL, 0);
+    bq_bind(s, &compiler);
+    bq_run(s, &(bk_task){BK_PACK, .pack = {&compiler.program, bq_view_address(s, selection)}});
+
+    shape.dims[0] = bq_fetch(s, selection).I;
+    bq_node *positions = bq_new_scratch(s, BK_INT64, &shape);
+    const bk_unpack unpack = {bq_view_address(s, selection), points, bq_view_address(s, positions)};
+    if (shape.dims[0] > 0)
+        bq_run(s, &(bk_task){BK_UNPACK, .unpack = unpack});
+    return positions;
+}
