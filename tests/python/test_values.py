@@ -1,0 +1,217 @@
+"""What goes in as an argument, and what comes out."""
+
+import array
+import builtins
+import enum
+import errno
+import gc
+import pickle
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import bulkhead
+from conformance.dtypes import ALL
+
+GRID = np.arange(24, dtype=np.int32).reshape(4, 6)
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=str)
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+def test_every_dtype_makes_the_round_trip(db, dtype, shape):
+    sent = np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype)
+    db["x"] = sent
+    got = db.query("x")
+    assert (type(got), got.dtype, got.shape) == (np.ndarray, dtype, shape)
+    assert got.tobytes() == sent.tobytes()
+
+
+class Tensor:
+    """Another library's array, which offers only DLPack."""
+
+    def __dlpack__(self, **keywords):
+        return GRID.__dlpack__(**keywords)
+
+    def __dlpack_device__(self):
+        return GRID.__dlpack_device__()
+
+
+@pytest.mark.parametrize(
+    ("sent", "want"),
+    [
+        pytest.param(GRID[::-1, ::2], None, id="strided"),
+        pytest.param(np.asfortranarray(GRID), None, id="Fortran"),
+        pytest.param(np.broadcast_to(GRID[0], (3, 6)), None, id="broadcast"),
+        pytest.param(GRID.astype(">i4").T, GRID.T, id="big-endian"),
+        pytest.param(np.array([1 + 2j], ">c8"), np.array([1 + 2j], "<c8"), id="big-endian complex"),
+        pytest.param(np.frombuffer(bytes(range(17)), np.int64, offset=1), None, id="misaligned"),
+        pytest.param(GRID.astype(np.longlong), None, id="long long"),
+        pytest.param(GRID.view(np.recarray), GRID, id="subclass"),
+        pytest.param(memoryview(GRID), GRID, id="memoryview"),
+        pytest.param(array.array("f", [1, 2]), np.float32([1, 2]), id="array.array"),
+        pytest.param([[1, 2], [3, 4]], None, id="list"),
+        pytest.param([], np.zeros(0, np.int64), id="empty list"),
+        pytest.param(range(3), None, id="range"),
+        pytest.param(Tensor(), GRID, id="DLPack"),
+    ],
+)
+def test_whatever_numpy_can_view_is_an_argument(db, sent, want):
+    want = np.asarray(sent) if want is None else want
+    assert_array_equal(db.query("x", x=sent), want, strict=True)
+
+
+def test_a_cpu_tensor_is_an_argument(db):
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    assert_array_equal(db.query("x", x=torch.from_numpy(GRID).T), GRID.T, strict=True)
+
+
+@pytest.mark.parametrize(
+    "scalar",
+    [True, 3, 2.5, 1j, enum.IntEnum("E", "A").A, np.float64(2), np.int64(3), np.array(2.0)],
+    ids=repr,
+)
+def test_scalars_are_typed_or_untyped_as_in_numpy(db, scalar):
+    x = np.ones(2, np.float32)
+    want = x * (int(scalar) if isinstance(scalar, enum.Enum) else scalar)
+    assert_array_equal(db.query("x * s", x=x, s=scalar), want, strict=True)
+
+
+@pytest.mark.parametrize("number", [-(2**63), 2**63 - 1, 2**63, 2**64 - 1])
+def test_integers_have_64_bits(db, number):
+    assert int(db.query("n", n=number)) == number
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "words"),
+    [
+        (2**64, OverflowError, "64 bits"),
+        (-(2**63) - 1, OverflowError, "64 bits"),
+        ("emb", TypeError, "str"),
+        (None, TypeError, "NoneType"),
+        ((0, 1), TypeError, "tuple"),
+        (np.zeros(1, np.longdouble), TypeError, "float128"),
+        (np.zeros(1, "datetime64[s]"), TypeError, "datetime64"),
+        (np.zeros(1, "i4,f4"), TypeError, "dtype"),
+    ],
+)
+def test_a_bad_argument_is_named(db, value, error, words):
+    with pytest.raises(error, match=f"'bad'.*{words}"):
+        db.query("good, bad", good=GRID, bad=value)
+    assert_array_equal(db.query("good", good=GRID), GRID)
+
+
+def test_text_is_never_cut_short(db):
+    db["x"] = 1
+    with pytest.raises(ValueError, match="null"):
+        db.query("del x\0 is not the end")
+    with pytest.raises(ValueError, match="null"):
+        del db["x\0y"]
+    with pytest.raises(TypeError, match="bytes"):
+        db.query(b"del x")
+    assert "x" in db
+
+
+def test_arguments_may_have_the_parameters_names(db):
+    assert db.query("text + self", text=1, self=2) == 3
+
+
+def test_results_nest(db):
+    assert db.query("_x = 1") is None
+    assert db.query("(1, (2, None), ())") == (1, (2, None), ())
+
+
+# Either side of the room for arguments, and of the whole shared buffer.
+@pytest.mark.parametrize("size", [1, 2**21, 2**21 + 1, 2**22, 2**22 + 1, 2**24])
+def test_results_stay_valid(shared_daemon, size):
+    x = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    with bulkhead.connect(shared_daemon.socket) as db:
+        first, second = db.query("x, y[::-1]", x=x, y=x)
+        db.query("x + 1", x=x)
+    del db
+    gc.collect()
+    first += 1
+    assert np.array_equal(first, x + 1)
+    assert np.array_equal(second, x[::-1])
+
+
+def test_calls_leak_no_references(db):
+    large = np.zeros(2**22, np.uint8)
+
+    def calls():
+        db.query("x[0], (y, s)", x=large, y=GRID.T, s=np.int8(1))
+        for bad in (None, 7):
+            with pytest.raises(bulkhead.Error):
+                db.query("x[:3][bad]", x=large, bad=bad)
+        db.list(), db.status()
+        gc.collect(0)
+
+    calls()
+    references, blocks = sys.getrefcount(large), sys.getallocatedblocks()
+    for _ in range(100):
+        calls()
+    gc.collect()
+    assert sys.getrefcount(large) == references
+    assert sys.getallocatedblocks() - blocks < 50
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("x[9]", builtins.IndexError),
+        ("x + x.T", builtins.ValueError),
+        ("x & 1.5", builtins.TypeError),
+        ("y", builtins.NameError),
+        ("x[", builtins.SyntaxError),
+        ("x + 2**40", builtins.OverflowError),
+        ("1 / 0", builtins.ZeroDivisionError),
+        ("x.sum(axis=2)", np.exceptions.AxisError),
+        ("x.colour", builtins.AttributeError),
+        ("y = zeros(2**50)", builtins.MemoryError),
+    ],
+)
+def test_errors_are_numpys_and_bulkheads(db, text, kind):
+    with pytest.raises(kind) as caught:
+        db.query(text, x=GRID)
+    assert type(caught.value) is getattr(bulkhead, kind.__name__)
+    assert isinstance(caught.value, bulkhead.Error)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy)) == (type(caught.value), str(caught.value))
+
+
+def test_an_error_says_what_became_of_the_write(db):
+    db["a"] = np.zeros(0, bool)
+    with pytest.raises(
+        IndexError, match="index 6 is out of bounds for axis 0 with size 0"
+    ) as write:
+        db.query("a[[6, 5, 1]] = True")
+    with pytest.raises(IndexError) as read:
+        db.query("a[6]")
+    assert (write.value.outcome, read.value.outcome) == ("not applied", None)
+
+
+def test_options_leave_the_original_alone(db):
+    wrapping = db.options(bounds="wrap").options(timeout=float("inf"))
+    assert wrapping.query("x[[25]]", x=GRID.ravel()) == 1
+    with pytest.raises(IndexError):
+        db.query("x[[25]]", x=GRID.ravel())
+    for bad in ({"bounds": "clip"}, {"timeout": 0}, {"timeout": float("nan")}):
+        with pytest.raises(ValueError, match=next(iter(bad))):
+            db.options(**bad)
+
+
+def test_no_daemon(tmp_path):
+    with pytest.raises(ConnectionError, match="absent") as caught:
+        bulkhead.connect(tmp_path / "absent")
+    assert caught.value.errno == errno.ENOENT
+
+
+def test_the_default_socket_is_chosen_once(shared_daemon, monkeypatch):
+    monkeypatch.setenv("BULKHEAD_SOCKET", str(shared_daemon.socket))
+    with bulkhead.connect() as db:
+        monkeypatch.undo()
+        assert db.path == str(shared_daemon.socket)
+        assert db.query("1") == 1
+    with pytest.raises(ConnectionError, match="closed"):
+        db.query("1")
