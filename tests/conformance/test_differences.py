@@ -29,9 +29,7 @@ class Row:
 TRUE_BYTES = {"m": array([2, 0, 255, 1], uint8).view(bool)}
 HUGE = "array([18446744073709551615], dtype=uint64)"
 ROWS = {
-    "a name gets a copy": Row(
-        "a1 = a; a1[0] = 0", after={"a1": array([0, 20, 30, 40])}
-    ),
+    "a name gets a copy": Row("a1 = a; a1[0] = 0", after={"a1": array([0, 20, 30, 40])}),
     "a local name gets a copy": Row("_v = a[:2]; _v[0] = 0; _v", array([0, 20])),
     "the copy is in C order": Row(
         "a1 = a.reshape(2, 2).T; a1.ravel()[1] = 0", after={"a1": array([[10, 0], [20, 40]])}
@@ -45,7 +43,7 @@ ROWS = {
     "a failed request undoes its writes": Row(
         "a[0] = 1; a1 = a; add.at(a, [1], 5); del a; a1[a1]", IndexError
     ),
-    "overlap reads the old values": Row("a[[1, 2, 3]] = a[:3]", after={"a": array([10, 10, 20, 30])}),
+    "overlap reads old values": Row("a[[1, 2, 3]] = a[:3]", after={"a": array([10, 10, 20, 30])}),
     "overlap reads the old indices": Row(
         "i[i] = 0", before={"i": array([1, 2, 2])}, after={"i": array([1, 0, 0])}
     ),
@@ -116,7 +114,7 @@ ROWS = {
     "an untyped scalar keeps the dtype": Row("ones(1, dtype=float16) * 2.0", array([2], float16)),
     "an array may be called sum": Row("sum(sum)", 3, before={"sum": array([1, 2])}),
     "other keywords are refused": Row("a.sum(initial=1)", TypeError),
-}  # fmt: skip
+}
 
 
 def case_and_outcome(row):
