@@ -1,10 +1,17 @@
 pkg_check_modules(protobuf_c REQUIRED IMPORTED_TARGET GLOBAL libprotobuf-c)
 find_program(PROTOC_C protoc-c REQUIRED)
 
-add_custom_command(
-  OUTPUT bulkhead.pb-c.c bulkhead.pb-c.h
-  COMMAND ${PROTOC_C} -I${CMAKE_CURRENT_SOURCE_DIR} --c_out=. bulkhead.proto
-  DEPENDS bulkhead.proto)
+foreach(name bulkhead worker)
+  add_custom_command(
+    OUTPUT ${name}.pb-c.c ${name}.pb-c.h ${name}.desc
+    COMMAND ${PROTOC_C} -I${CMAKE_CURRENT_SOURCE_DIR} --c_out=. --descriptor_set_out=${name}.desc
+            ${name}.proto
+    DEPENDS ${name}.proto)
+endforeach()
 
 add_library(proto STATIC bulkhead.pb-c.c frame.c)
 target_link_libraries(proto PUBLIC PkgConfig::protobuf_c)
+
+add_library(worker-proto STATIC worker.pb-c.c)
+target_link_libraries(worker-proto PUBLIC proto)
+

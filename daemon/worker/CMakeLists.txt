@@ -1,0 +1,10 @@
+add_library(worker OBJECT evaluate.c jobs.c journal.c main.c mappings.c)
+target_link_libraries(worker PUBLIC daemon-common)
+
+foreach(backend cpu cuda)
+  if(TARGET kernels-${backend})
+    add_executable(bulkhead-worker-${backend})
+    target_link_libraries(bulkhead-worker-${backend} PRIVATE worker kernels-${backend})
+    install(TARGETS bulkhead-worker-${backend})
+  endif()
+endforeach()

@@ -1,0 +1,27 @@
+/* Arrays as the protocol describes them. Its dtypes are the back end's, counted from 1. */
+#ifndef BULKHEAD_COMMON_WIRE_H
+#define BULKHEAD_COMMON_WIRE_H
+
+#include "daemon/query/query.h"
+#include "proto/frame.h"
+#include "proto/worker.pb-c.h"
+
+#define CODE(name) BULKHEAD__ERROR__CODE__##name
+typedef Bulkhead__Error__Code error_code;
+
+enum { RESULT_ALIGNMENT = 16 };
+
+static inline int64_t layout_size(const bq_array *layout) {
+    return bq_array_size(layout->dtype, layout->rank, layout->shape);
+}
+
+/* Has no place yet, and borrows the shape. */
+static inline Bulkhead__Array wire_array(bq_array *layout) {
+    Bulkhead__Array array = BULKHEAD__ARRAY__INIT;
+    array.dtype = (Bulkhead__Dtype)(layout->dtype + 1);
+    array.n_shape = (size_t)layout->rank;
+    array.shape = (uint64_t *)layout->shape;
+    return array;
+}
+
+#endif

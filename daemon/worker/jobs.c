@@ -1,0 +1,138 @@
+/* A job from its start to its Done, and the kinds of job that need no evaluator.
+ *
+ * No task of a job is running when its Done is sent: from then on its arrays and its client's
+ * buffers belong to others. */
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+
+#include "daemon/worker/worker.h"
+
+bool job_fail(job *work, error_code code, const char *format, ...) {
+    if (work->code == 0) {
+        va_list arguments;
+        va_start(arguments, format);
+        vsnprintf(work->message, sizeof work->message, format, arguments);
+        va_end(arguments);
+        work->code = code;
+    }
+    return false;
+}
+
+bool job_check(job *work, bk_status status) {
+    switch (status) {
+    case BK_OK:
+        return true;
+    case BK_NO_MEMORY:
+        return job_fail(work, CODE(MEMORY), "the device has no room for the request: %s",
+                        bk_error());
+    case BK_FAILED:
+        return job_fail(work, CODE(FAULTED), "the device failed the request: %s", bk_error());
+    case BK_LOST:
+        break;
+    }
+    give_up(bk_error());
+}
+
+bool job_wanted(job *work) {
+    const uint64_t sequence = work->order->sequence;
+    return self.page->withdrawn[sequence % PAGE_WITHDRAWALS] != sequence ||
+           job_fail(work, CODE(CANCELLED), "the request was withdrawn");
+}
+
+bool job_wait(job *work) {
+    bool bad_index = false;
+    const bool ok = job_check(work, bk_wait(self.device, &bad_index));
+    work->bad_index |= bad_index;
+    return ok;
+}
+
+void job_finish(job *work, Worker__Done *done, size_t payload_size) {
+    Bulkhead__Error error = BULKHEAD__ERROR__INIT;
+    Worker__Done plain = WORKER__DONE__INIT;
+    if (work->code != 0) {
+        error.code = work->code;
+        error.message = work->message;
+        plain.error = &error;
+        payload_size = 0;
+    }
+    if (work->code != 0 || done == NULL)
+        done = &plain;
+    done->sequence = work->order->sequence;
+    done->busy_ns = clock_now() - work->began;
+    Worker__Report report = WORKER__REPORT__INIT;
+    report.kind_case = WORKER__REPORT__KIND_DONE;
+    report.done = done;
+    send_report(&report, self.out.host, payload_size, -1);
+}
+
+static void create(job *work) {
+    mapping *memory = mapping_create(work, work->order->create, false);
+    if (memory != NULL)
+        mapping_announce(work, memory, false);
+}
+
+/* Returns the size of the payload. */
+static size_t copy(job *work) {
+    const Worker__Copy *order = work->order->copy;
+    bk_task task = {.kind = BK_COPY, .copy = {self.out.address, work->frame->payload, order->size}};
+    if (order->to->memory != 0) {
+        const mapping *to = mapping_find(work, order->to->memory);
+        if (to == NULL)
+            return 0;
+        task.copy.to = (char *)to->device.writable + order->to->offset;
+    }
+    if (order->from->memory != 0) {
+        const mapping *from = mapping_find(work, order->from->memory);
+        if (from == NULL)
+            return 0;
+        task.copy.from = (char *)from->device.readable + order->from->offset;
+    }
+    job_check(work, bk_run(self.device, &task));
+    job_wait(work);
+    return order->to->memory == 0 ? (size_t)order->size : 0;
+}
+
+static void drill(job *work) {
+    /* Nobody wants a core file of this fault, and writing one would be most of the pause. */
+    prctl(PR_SET_DUMPABLE, 0);
+    signal(SIGSEGV, SIG_DFL);
+    if (job_check(work, bk_drill(self.device)))
+        job_fail(work, CODE(UNSUPPORTED), "the drill caused no fault");
+}
+
+void job_run(const Worker__Job *order, const frame *from) {
+    job work = {.order = order, .frame = from, .began = clock_now()};
+    size_t payload_size = 0;
+    atomic_store_explicit(&self.page->began_ns, work.began, memory_order_relaxed);
+    self.page->position = order->sequence << JOURNAL_COUNT_BITS;
+
+    switch (job_wanted(&work) ? order->kind_case : WORKER__JOB__KIND__NOT_SET) {
+    case WORKER__JOB__KIND_EVALUATE:
+        evaluate(&work);
+        return;
+    case WORKER__JOB__KIND_CREATE:
+        create(&work);
+        break;
+    case WORKER__JOB__KIND_COPY:
+        payload_size = copy(&work);
+        break;
+    case WORKER__JOB__KIND_CHECK:
+        if (order->check != 0)
+            mapping_find(&work, order->check);
+        break;
+    case WORKER__JOB__KIND_UNDO:
+        journal_undo(&work, from->payload, from->payload_size / sizeof(journal_record));
+        break;
+    case WORKER__JOB__KIND_PROBE:
+        job_check(&work, bk_probe(self.device));
+        break;
+    case WORKER__JOB__KIND_DRILL:
+        drill(&work);
+        break;
+    default:
+        job_fail(&work, CODE(UNSUPPORTED), "the worker does not know this kind of job");
+    }
+    job_finish(&work, NULL, payload_size);
+}

@@ -1,0 +1,204 @@
+/* The undo journal.
+ *
+ * Before a task changes elements of an array, their old values are copied to memory that the
+ * supervisor holds, and a record of them is counted on the page. A write takes effect only when the
+ * supervisor accepts its Done. Until then this worker, or the next, can put everything back.
+ *
+ * A record costs what the write touches: its rows and their offsets, or the one dense extent that
+ * covers them if that is smaller. Undoing needs no memory, so it cannot fail for want of it. */
+#include <unistd.h>
+
+#include "daemon/common/text.h"
+#include "daemon/worker/worker.h"
+
+enum { STANDING_SIZE = 2 << 20, ALIGNMENT = 256 };
+
+static mapping *standing; /* Small writes use this piece, and allocate nothing. */
+static mapping *extra;    /* The pieces made for the current job, latest first. */
+static mapping *current;
+static int64_t used; /* Of current. */
+
+void journal_open(void) {
+    Worker__Job order = WORKER__JOB__INIT;
+    order.ceiling = INT64_MAX / 2;
+    job work = {.order = &order};
+    current = standing = mapping_create(&work, STANDING_SIZE, true);
+    if (standing == NULL)
+        give_up(work.message);
+    mapping_announce(&work, standing, true);
+    mappings_exempt(standing);
+}
+
+void journal_release(void) {
+    while (extra != NULL) {
+        const uint64_t id = extra->id;
+        extra = extra->next;
+        mapping_detach(id);
+    }
+    current = standing;
+    used = 0;
+}
+
+static int64_t row_elements(const journal_record *record) {
+    int64_t count = 1;
+    for (int d = 0; d < record->rank; d++)
+        count *= record->shape[d];
+    return count;
+}
+
+/* Describes the region in its fewest axes, or as a dense extent if that takes less room. */
+static journal_record describe(const mapping *array, const bk_region *region) {
+    const int size = bk_dtype_size(region->base.dtype);
+    journal_record record = {
+        .array = array->id,
+        .element_size = size,
+        .origin = ((char *)region->base.data - (char *)array->device.writable) / size,
+        .rows = region->offsets != NULL ? region->rows : 0,
+    };
+    int64_t first = record.origin + (record.rows > 0 ? region->lowest : 0);
+    int64_t last = record.origin + (record.rows > 0 ? region->highest : 0);
+    for (int d = 0; d < region->rank; d++) {
+        const int64_t length = region->shape[d], stride = region->base.stride[d];
+        if (length == 1 || stride == 0)
+            continue;
+        *(stride < 0 ? &first : &last) += (length - 1) * stride;
+        if (record.rank > 0 && record.stride[record.rank - 1] == length * stride)
+            record.shape[record.rank - 1] *= length;
+        else
+            record.shape[record.rank++] = length;
+        record.stride[record.rank - 1] = stride;
+    }
+    first = first > 0 ? first : 0;
+    last = last < array->size / size ? last : array->size / size - 1;
+
+    const __int128 row_size = (__int128)row_elements(&record) * size;
+    const __int128 sparse = record.rows > 0 ? record.rows * (row_size + 8) : row_size;
+    if ((last - first + 1) * size > sparse && record.rank < BK_MAX_RANK)
+        return record;
+    return (journal_record){.array = array->id,
+                            .element_size = size,
+                            .origin = first,
+                            .rank = 1,
+                            .shape = {last - first + 1},
+                            .stride = {1}};
+}
+
+static bool copy(job *work, void *to, const void *from, int64_t size) {
+    const bk_task task = {.kind = BK_COPY, .copy = {to, from, size}};
+    return job_check(work, bk_run(self.device, &task));
+}
+
+/* Moves a record's elements from the array to the piece, or back. */
+static bool move(job *work, const journal_record *record, const mapping *array,
+                 const mapping *piece, bool back) {
+    static const bk_dtype moved_as[] = {
+        [1] = BK_UINT8, [2] = BK_UINT16, [4] = BK_UINT32, [8] = BK_UINT64, [16] = BK_COMPLEX128};
+    const bk_dtype dtype = moved_as[record->element_size];
+    const bool listed = record->rows > 0;
+    bk_operand live = {.dtype = dtype}, saved = {.dtype = dtype};
+    live.data = (char *)array->device.writable + record->origin * record->element_size;
+    saved.data = (char *)piece->device.writable + record->values_at;
+    if (!listed && record->rank == 1 && record->stride[0] == 1)
+        return copy(work, back ? live.data : saved.data, back ? saved.data : live.data,
+                    record->shape[0] * record->element_size);
+
+    /* One row has no axis of its own, unless it has no other. */
+    const int lead = record->rows > 1 || record->rank == 0;
+    bk_program program = {.rank = lead + record->rank, .shape = {record->rows}};
+    int64_t dense = 1;
+    for (int d = record->rank - 1; d >= 0; d--) {
+        program.shape[lead + d] = record->shape[d];
+        live.stride[lead + d] = record->stride[d];
+        saved.stride[lead + d] = dense;
+        dense *= record->shape[d];
+    }
+    if (lead)
+        saved.stride[0] = dense;
+
+    const bk_step load = {.kind = BK_LOAD, .a = BK_NONE, .b = BK_NONE, .c = BK_NONE};
+    if (listed) {
+        program.operands[0] = (bk_operand){(char *)piece->device.writable + record->offsets_at,
+                                           BK_INT64, .stride = {lead}};
+        program.steps[0] = load;
+    }
+    const int value = listed, offset = listed ? 0 : BK_NONE;
+    program.operands[value] = back ? saved : live;
+    program.steps[value] = load;
+    program.steps[value].type = bk_dtype_class(dtype);
+    program.steps[value].operand = value;
+    program.steps[value].a = back ? BK_NONE : offset;
+    program.value = value;
+    program.step_count = program.operand_count = value + 1;
+    const bk_task task = {.kind = BK_MAP,
+                          .map = {&program, back ? live : saved, back ? offset : BK_NONE}};
+    return job_check(work, bk_run(self.device, &task));
+}
+
+static bool make_room(job *work, int64_t size) {
+    if (current->size - used >= size)
+        return true;
+    mapping *piece = mapping_create(work, size > STANDING_SIZE ? size : STANDING_SIZE, true);
+    if (piece == NULL)
+        return false;
+    mapping_announce(work, piece, true);
+    LL_PREPEND(extra, piece);
+    current = piece;
+    used = 0;
+    return true;
+}
+
+bool journal_save(job *work, const mapping *array, const bk_region *region) {
+    const size_t count = page_record_count(self.page);
+    if (count == JOURNAL_MAX_RECORDS)
+        return job_fail(work, CODE(LIMIT), "the request has more than %d writes",
+                        JOURNAL_MAX_RECORDS);
+    bool empty = region->offsets != NULL && region->rows == 0;
+    for (int d = 0; d < region->rank; d++)
+        empty |= region->shape[d] == 0;
+    if (empty)
+        return true;
+    journal_record record = describe(array, region);
+    if (row_elements(&record) <= 0)
+        return true; /* Every row is missing. */
+
+    const int64_t offsets_size = record.rows * (int64_t)sizeof(int64_t);
+    const int64_t elements = (record.rows > 0 ? record.rows : 1) * row_elements(&record);
+    const int64_t size =
+        round_up(offsets_size, ALIGNMENT) + round_up(elements * record.element_size, ALIGNMENT);
+    if (!make_room(work, size))
+        return false;
+    record.piece = current->id;
+    record.offsets_at = used;
+    record.values_at = used + round_up(offsets_size, ALIGNMENT);
+    used += size;
+
+    char *offsets = (char *)current->device.writable + record.offsets_at;
+    if ((offsets_size > 0 && !copy(work, offsets, region->offsets, offsets_size)) ||
+        !move(work, &record, array, current, false) || !job_wait(work))
+        return false;
+    self.page->records[count] = record;
+    self.page->position++;
+    return true;
+}
+
+bool journal_undo(job *work, const void *records, size_t count) {
+    bool ok = true;
+    while (ok && count-- > 0) {
+        journal_record record;
+        memcpy(&record, (const char *)records + count * sizeof record, sizeof record);
+        const mapping *array = mapping_find(work, record.array);
+        const mapping *piece = mapping_find(work, record.piece);
+        ok = array != NULL && piece != NULL && move(work, &record, array, piece, true);
+    }
+    return job_wait(work) && ok;
+}
+
+void journal_roll_back(const job *work) {
+    job undoing = {.order = work->order};
+    if (!journal_undo(&undoing, self.page->records, page_record_count(self.page))) {
+        /* Not give_up, which would vouch that no task is running. The next worker tries again. */
+        log_line("cannot undo a write: %s", undoing.message);
+        _exit(EXIT_FAILURE);
+    }
+    self.page->position = work->order->sequence << JOURNAL_COUNT_BITS;
+}

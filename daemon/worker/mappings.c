@@ -1,0 +1,191 @@
+/* The memory that this worker has mapped, and its part in the memory budget.
+ *
+ * Only the worker learns the sizes that depend on data, so it keeps what it has mapped, plus its
+ * scratch pool, under the ceiling that each job brings. */
+#include <errno.h>
+#include <inttypes.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "daemon/worker/worker.h"
+
+enum { RESTING_SCRATCH = 16 << 20, CREATE_ATTEMPTS = 25, CREATE_PAUSE_US = 10000 };
+
+static mapping *mappings;
+static uint64_t next_id;
+static int64_t mapped; /* Bytes of device memory. */
+static int64_t scratch_limit = -1;
+
+static int64_t charge(int64_t size) {
+    return round_up(size, self.info.granularity);
+}
+
+static void limit_scratch(int64_t size) {
+    size = size > 0 ? size : 0;
+    if (size != scratch_limit)
+        bk_scratch_limit(self.device, scratch_limit = size);
+}
+
+void mappings_budget(const job *work) {
+    limit_scratch(work->order->ceiling - mapped);
+}
+
+void mappings_rest(void) {
+    if (scratch_limit > RESTING_SCRATCH)
+        limit_scratch(RESTING_SCRATCH);
+}
+
+void mappings_exempt(const mapping *memory) {
+    mapped -= charge(memory->size);
+}
+
+static void open_staging(staging *area) {
+    void *address;
+    area->host =
+        mmap(NULL, FRAME_MAX_PAYLOAD, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (area->host == MAP_FAILED)
+        give_up(strerror(errno));
+    if (bk_pin(self.device, area->host, FRAME_MAX_PAYLOAD, &address) != BK_OK)
+        give_up(bk_error());
+    area->address = address;
+}
+
+void mappings_open(void) {
+    next_id = self.page->first_memory;
+    open_staging(&self.in);
+    open_staging(&self.out);
+}
+
+void mappings_close(void) {
+    while (mappings != NULL)
+        mapping_detach(mappings->id);
+    bk_unpin(self.device, self.in.host);
+    bk_unpin(self.device, self.out.host);
+}
+
+static mapping *add(uint64_t id, int64_t size) {
+    mapping *memory = must_allocate(sizeof *memory);
+    memory->id = id;
+    memory->size = size;
+    memory->fd = -1;
+    HASH_ADD(hh, mappings, id, sizeof memory->id, memory);
+    return memory;
+}
+
+static void note_failure(mapping *memory, bk_status status, const char *why) {
+    if (status == BK_LOST)
+        give_up(why);
+    memory->failure = must_allocate(strlen(why) + 1);
+    memcpy(memory->failure, why, strlen(why) + 1);
+}
+
+static void map_buffer(mapping *memory, int fd) {
+    void *host = mmap(NULL, (size_t)memory->size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (host == MAP_FAILED) {
+        note_failure(memory, BK_FAILED, strerror(errno));
+        return;
+    }
+    const bk_status status = bk_pin(self.device, host, memory->size, &memory->device.writable);
+    if (status != BK_OK) {
+        note_failure(memory, status, bk_error());
+        munmap(host, (size_t)memory->size);
+        return;
+    }
+    memory->host = host;
+    memory->device.readable = memory->device.writable;
+}
+
+static void map_array(mapping *memory, int fd) {
+    const bk_status status = bk_array_map(self.device, fd, memory->size, &memory->device);
+    if (status == BK_OK)
+        mapped += charge(memory->size);
+    else
+        note_failure(memory, status, bk_error());
+}
+
+void mapping_attach(const Worker__Attach *attach, int fd) {
+    mapping_detach(attach->memory);
+    (attach->host ? map_buffer : map_array)(add(attach->memory, attach->size), fd);
+    close(fd);
+}
+
+void mapping_detach(uint64_t id) {
+    mapping *memory;
+    HASH_FIND(hh, mappings, &id, sizeof id, memory);
+    if (memory == NULL)
+        return;
+    HASH_DEL(mappings, memory);
+    if (memory->host != NULL) {
+        bk_unpin(self.device, memory->host);
+        munmap(memory->host, (size_t)memory->size);
+    } else if (memory->failure == NULL) {
+        bk_array_unmap(self.device, &memory->device);
+        mapped -= charge(memory->size);
+    }
+    if (memory->fd >= 0)
+        close(memory->fd);
+    free(memory->failure);
+    free(memory);
+}
+
+mapping *mapping_find(job *work, uint64_t id) {
+    mapping *memory;
+    HASH_FIND(hh, mappings, &id, sizeof id, memory);
+    if (memory != NULL && memory->failure == NULL)
+        return memory;
+    job_fail(work, CODE(MEMORY), "the worker could not map memory that the request needs: %s",
+             memory != NULL ? memory->failure : "it was never sent");
+    return NULL;
+}
+
+/* Memory that the budget counts as free may not yet have been closed by every other process. */
+static bk_status create_patiently(int64_t size, int *fd) {
+    bk_status status = bk_array_create(self.device, size, fd);
+    for (int i = 1; status == BK_NO_MEMORY && i < CREATE_ATTEMPTS; i++) {
+        limit_scratch(0);
+        usleep(CREATE_PAUSE_US);
+        status = bk_array_create(self.device, size, fd);
+    }
+    return status;
+}
+
+mapping *mapping_create(job *work, int64_t size, bool journal) {
+    const int64_t left = work->order->ceiling - mapped;
+    int64_t room = journal ? left : left - work->order->reserve;
+    mapping *memory = NULL;
+    int fd;
+    if (size <= room && charge(size) <= room) {
+        limit_scratch(left - charge(size));
+        if (left - bk_scratch_held(self.device) < room)
+            room = left - bk_scratch_held(self.device);
+    }
+    if (size > room || charge(size) > room) {
+        job_fail(work, CODE(MEMORY),
+                 "cannot allocate %" PRId64 " bytes for %s: the memory budget has %" PRId64 " left",
+                 size, journal ? "the journal of this write" : "an array", room > 0 ? room : 0);
+    } else if (job_check(work, create_patiently(size, &fd))) {
+        memory = add(next_id++, size);
+        memory->fd = fd;
+        map_array(memory, fd);
+        if (mapping_find(work, memory->id) == NULL) {
+            mapping_detach(memory->id);
+            memory = NULL;
+        }
+    }
+    mappings_budget(work);
+    return memory;
+}
+
+void mapping_announce(const job *work, mapping *memory, bool journal) {
+    Worker__Created created = WORKER__CREATED__INIT;
+    created.sequence = work->order->sequence;
+    created.memory = memory->id;
+    created.size = memory->size;
+    created.journal = journal;
+    Worker__Report report = WORKER__REPORT__INIT;
+    report.kind_case = WORKER__REPORT__KIND_CREATED;
+    report.created = &created;
+    send_report(&report, NULL, 0, memory->fd);
+    close(memory->fd);
+    memory->fd = -1;
+}

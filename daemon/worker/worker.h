@@ -1,0 +1,95 @@
+/* A worker: one process, one device context, and one job at a time.
+ *
+ * It owns nothing that matters. Arrays and the journal are held by the supervisor, so a worker that
+ * is in any doubt gives up, and another takes its place. */
+#ifndef BULKHEAD_WORKER_WORKER_H
+#define BULKHEAD_WORKER_WORKER_H
+
+#include "daemon/common/base.h"
+#include "daemon/common/page.h"
+#include "daemon/common/wire.h"
+
+/* Device memory, or a client's buffer, as this process has mapped it. */
+typedef struct mapping {
+    uint64_t id;
+    int64_t size;
+    bk_mapping device; /* Where tasks address it. For a buffer, both are the same. */
+    void *host;        /* A buffer, as this thread addresses it. */
+    char *failure;     /* Why it could not be mapped, or NULL. */
+    int fd;            /* Held only from its creation until the supervisor has it. */
+    struct mapping *next;
+    UT_hash_handle hh;
+} mapping;
+
+/* Pinned memory that payloads pass through. */
+typedef struct {
+    uint8_t *host, *address;
+} staging;
+
+typedef struct {
+    const Worker__Job *order;
+    const frame *frame;
+    uint64_t began;
+    error_code code; /* Its first failure, or 0. */
+    char message[640];
+    bool bad_index; /* Met by a task, and not yet told to the evaluator. */
+} job;
+
+/* main.c */
+
+extern struct worker {
+    bk_device *device;
+    bk_info info;
+    worker_page *page;
+    staging in, out;
+} self;
+
+/* Returns once all of it is in the socket, where it outlives this process. */
+void send_report(Worker__Report *report, const void *payload, size_t size, int fd);
+/* Ends the process. Call it only when no task can store any more. */
+_Noreturn void give_up(const char *why);
+
+/* jobs.c. Functions that take a job return false once they have noted a failure in it. */
+
+void job_run(const Worker__Job *order, const frame *from);
+bool job_fail(job *work, error_code code, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+bool job_check(job *work, bk_status status); /* Gives up on BK_LOST. */
+bool job_wanted(job *work);                  /* False if the supervisor has withdrawn it. */
+bool job_wait(job *work);
+/* Sends done, or else the job's failure. The payload is the first bytes of self.out. */
+void job_finish(job *work, Worker__Done *done, size_t payload_size);
+
+/* evaluate.c */
+
+void evaluate(job *work);
+
+/* mappings.c */
+
+void mappings_open(void);
+void mappings_close(void);
+void mapping_attach(const Worker__Attach *attach, int fd); /* Takes the fd. */
+void mapping_detach(uint64_t id);                          /* Accepts one that is gone. */
+mapping *mapping_find(job *work, uint64_t id);
+/* New device memory within the job's ceiling. Only the journal may use the reserve. */
+mapping *mapping_create(job *work, int64_t size, bool journal);
+/* Hands new memory to the supervisor. It stays mapped. */
+void mapping_announce(const job *work, mapping *memory, bool journal);
+/* Gives the scratch pool what the job's ceiling leaves. */
+void mappings_budget(const job *work);
+void mappings_rest(void);                    /* Gives back idle scratch. */
+void mappings_exempt(const mapping *memory); /* Leaves it out of every budget, for good. */
+
+/* journal.c */
+
+void journal_open(void);
+/* Keeps the old values of a region that is addressed through the array's writable mapping. */
+bool journal_save(job *work, const mapping *array, const bk_region *region);
+/* Puts back what the records hold, latest first, and waits. They need not be aligned. */
+bool journal_undo(job *work, const void *records, size_t count);
+/* Undoes the writes of this worker's own job. */
+void journal_roll_back(const job *work);
+/* Frees what the job's records took. Call it once its Done has been sent. */
+void journal_release(void);
+
+#endif
