@@ -1,0 +1,120 @@
+#include "daemon/supervisor/catalog.h"
+
+#include "daemon/supervisor/pool.h"
+
+struct ledger ledger = {.granularity = 1};
+
+static memory *all_memory;
+static entry *entries;
+
+int64_t memory_charge(const memory *held) {
+    return held != NULL && held->kind == MEMORY_ARRAY ? round_up(held->size, ledger.granularity)
+                                                      : 0;
+}
+
+static void account(const memory *held, int sign) {
+    ledger.stored += sign * memory_charge(held);
+    if (held->kind == MEMORY_BUFFER) {
+        ledger.shared += sign * held->size;
+        ledger.buffers += sign;
+    }
+}
+
+memory *memory_new(memory_kind kind, uint64_t id, int fd, int64_t size) {
+    memory *made = must_allocate(sizeof *made);
+    *made = (memory){.id = id, .kind = kind, .fd = fd, .size = size, .references = 1};
+    DL_APPEND(all_memory, made);
+    account(made, 1);
+    jobs_memory_made(made);
+    return made;
+}
+
+memory *memory_hold(memory *held) {
+    if (held != NULL)
+        held->references++;
+    return held;
+}
+
+void memory_drop(memory *held) {
+    if (held == NULL || --held->references > 0)
+        return;
+    jobs_memory_freed(held);
+    account(held, -1);
+    DL_DELETE(all_memory, held);
+    loop_close_fd(held->fd);
+    free(held);
+}
+
+memory *memory_first(void) {
+    return all_memory;
+}
+
+array *array_new(const bq_array *layout, memory *held) {
+    array *made = must_allocate(sizeof *made);
+    *made = (array){.layout = *layout, .memory = memory_hold(held), .references = 1};
+    ledger.arrays++;
+    return made;
+}
+
+array *array_hold(array *held) {
+    if (held != NULL)
+        held->references++;
+    return held;
+}
+
+void array_drop(array *held) {
+    if (held == NULL || --held->references > 0)
+        return;
+    ledger.arrays--;
+    memory_drop(held->memory);
+    free(held);
+}
+
+bool array_is_damaged(const array *held) {
+    return held != NULL && held->memory != NULL && held->memory->damaged;
+}
+
+entry *catalog_find(const void *name, size_t size) {
+    entry *found;
+    HASH_FIND(hh, entries, name, size, found);
+    return found;
+}
+
+entry *catalog_claim(const void *name, size_t size, claim *mine, claimant *who, bool exclusive) {
+    entry *named = catalog_find(name, size);
+    if (named == NULL) {
+        named = must_allocate(sizeof *named + size + 1);
+        memcpy(named->name, name, size);
+        HASH_ADD_KEYPTR(hh, entries, named->name, size, named);
+    }
+    lock_claim(&named->lock, mine, who, exclusive);
+    return named;
+}
+
+void catalog_release(entry *named, claim *mine) {
+    lock_release(&named->lock, mine);
+    if (named->array == NULL && lock_is_free(&named->lock)) {
+        HASH_DEL(entries, named);
+        free(named);
+    }
+}
+
+void catalog_set(entry *named, array *held) {
+    ledger.names += (held != NULL) - (named->array != NULL);
+    array_drop(named->array);
+    named->array = held;
+}
+
+static int by_name(const void *a, const void *b) {
+    return strcmp((*(entry *const *)a)->name, (*(entry *const *)b)->name);
+}
+
+entry **catalog_sorted(size_t *count) {
+    entry **list = must_allocate(((size_t)ledger.names + 1) * sizeof(entry *));
+    *count = 0;
+    for (entry *named = entries; named != NULL; named = named->hh.next)
+        if (named->array != NULL)
+            list[(*count)++] = named;
+    qsort(list, *count, sizeof(entry *), by_name);
+    return list;
+}

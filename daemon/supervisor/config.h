@@ -1,0 +1,48 @@
+/* The daemon's settings, and its fixed limits. docs/limits.md lists them all. */
+#ifndef BULKHEAD_SUPERVISOR_CONFIG_H
+#define BULKHEAD_SUPERVISOR_CONFIG_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum {
+    MAX_NAME_SIZE = 1024,
+    MAX_ARGUMENTS = 64,
+    MAX_SERVING = 16,
+    MAX_SPARES = 8,
+    /* In all. Each takes an fd, and an array takes four of a worker's 65,530 mappings. */
+    MAX_ARRAYS = 10000, /* Stored, or behind handles. */
+    MAX_BUFFERS = 2048,
+    MAX_CONNECTIONS = 2048,
+    /* For each connection. */
+    MAX_IN_FLIGHT = 256,
+    MAX_HANDLES = 1024,
+    MAX_SHARES = 256,
+    MAX_HELD_BYTES = 16 << 20,     /* Of requests that are not over. */
+    MAX_UNSENT_BYTES = 8 << 20,    /* Of replies that the client has not read. */
+    MAX_PROMISED_BYTES = 32 << 20, /* Of replies that running requests may bring. */
+};
+
+typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_choice;
+
+typedef struct {
+    char *socket, *state_dir; /* state_dir may be NULL. */
+    device_choice device;
+    int ordinal;
+    int workers, spares;
+    uint64_t memory; /* 0 takes it from the device. */
+    uint64_t timeout_ns, watchdog_ns, poll_ns;
+    bool exit_with_stdin;
+    int max_arrays, max_buffers, max_connections; /* Lower where fds are few. */
+} settings;
+
+extern settings config;
+
+/* Fills config. Exits after --help, --version or a mistake. */
+void config_read(int argc, char **argv);
+
+/* Each returns false if the text is not such a quantity: "1.5G", "512MiB"; "250ms", "2s". */
+bool parse_size(const char *text, uint64_t *bytes);
+bool parse_duration(const char *text, uint64_t *ns);
+
+#endif

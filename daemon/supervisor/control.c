@@ -1,0 +1,213 @@
+/* Requests about the daemon itself: Hello, List, Status, Drill and Cancel. */
+#include <json-c/json.h>
+#include <stdio.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "daemon/supervisor/connection.h"
+#include "daemon/supervisor/pool.h"
+
+enum { LIST_PAGE = 512 }; /* Entries. With the longest names, they fit in a message. */
+
+/* Arrays die with the supervisor, so each one has an epoch of its own. */
+static uint64_t epoch(void) {
+    static uint64_t value;
+    while (value == 0)
+        if (getrandom(&value, sizeof value, GRND_NONBLOCK) != sizeof value)
+            value = clock_now();
+    return value >> 11 | 1; /* So that JSON readers hold it exactly. */
+}
+
+static step receive_hello(request *r) {
+    Bulkhead__Welcome welcome = BULKHEAD__WELCOME__INIT;
+    welcome.version = FRAME_VERSION;
+    welcome.daemon_version = BULKHEAD_VERSION;
+    welcome.device = device.name;
+    welcome.epoch = epoch();
+    welcome.max_message_size = FRAME_MAX_MESSAGE;
+    welcome.max_payload_size = FRAME_MAX_PAYLOAD;
+    welcome.max_in_flight = MAX_IN_FLIGHT;
+    Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
+    reply.kind_case = BULKHEAD__REPLY__KIND_WELCOME;
+    reply.welcome = &welcome;
+    return request_reply(r, &reply, NULL, 0);
+}
+
+const request_kind hello_kind = {.receive = receive_hello};
+
+static step receive_cancel(request *r) {
+    request *other, *next;
+    DL_FOREACH_SAFE2(r->conn->requests, other, next, own_next) {
+        if (other != r && other->message->id == r->message->cancel->id)
+            request_stop(other, CODE(CANCELLED));
+    }
+    r->conn->next_deadline = 0;
+    return request_succeed(r);
+}
+
+const request_kind cancel_kind = {.receive = receive_cancel};
+
+static bool comes_after(const entry *named, ProtobufCBinaryData after) {
+    const size_t size = strlen(named->name);
+    const size_t common = size < after.len ? size : after.len;
+    const int order = common > 0 ? memcmp(named->name, after.data, common) : 0;
+    return order > 0 || (order == 0 && size > after.len);
+}
+
+static step reply_with_listing(request *r, entry *const *named, size_t count) {
+    Bulkhead__Listing__Entry entries[LIST_PAGE], *list[LIST_PAGE];
+    Bulkhead__Listing listing = BULKHEAD__LISTING__INIT;
+    listing.entries = list;
+    listing.more = count > LIST_PAGE;
+    for (size_t i = 0; i < count && i < LIST_PAGE; i++) {
+        const Bulkhead__Array wire = wire_array(&named[i]->array->layout);
+        bulkhead__listing__entry__init(&entries[i]);
+        entries[i].name = named[i]->name;
+        entries[i].dtype = wire.dtype;
+        entries[i].n_shape = wire.n_shape;
+        entries[i].shape = wire.shape;
+        entries[i].damaged = array_is_damaged(named[i]->array);
+        list[listing.n_entries++] = &entries[i];
+    }
+    Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
+    reply.kind_case = BULKHEAD__REPLY__KIND_LISTING;
+    reply.listing = &listing;
+    return request_reply(r, &reply, NULL, 0);
+}
+
+static step admit_list(request *r) {
+    const Bulkhead__List *asked = r->message->list;
+    if (r->conn->running > 0) /* It takes no locks, and must show what earlier requests did. */
+        return STEP_WAIT;
+    if (asked->name.len > 0) {
+        entry *named = catalog_find(asked->name.data, asked->name.len);
+        return reply_with_listing(r, &named, named != NULL && named->array != NULL);
+    }
+    size_t count, first = 0;
+    entry **sorted = catalog_sorted(&count);
+    while (first < count && !comes_after(sorted[first], asked->after))
+        first++;
+    reply_with_listing(r, sorted + first, count - first);
+    free(sorted);
+    return STEP_OVER;
+}
+
+const request_kind list_kind = {.admit = admit_list};
+
+static json_object *add(json_object *parent, const char *key, json_object *value) {
+    json_object_object_add(parent, key, value);
+    return value;
+}
+
+static void add_number(json_object *parent, const char *key, uint64_t value) {
+    add(parent, key, json_object_new_uint64(value));
+}
+
+static void add_text(json_object *parent, const char *key, const char *value) {
+    add(parent, key, value != NULL ? json_object_new_string(value) : NULL);
+}
+
+static step reply_with_json(request *r, json_object *object) {
+    Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
+    reply.kind_case = BULKHEAD__REPLY__KIND_JSON;
+    reply.json = (char *)json_object_to_json_string_ext(object, JSON_C_TO_STRING_NOSLASHESCAPE);
+    request_reply(r, &reply, NULL, 0);
+    json_object_put(object);
+    return STEP_OVER;
+}
+
+static void add_workers(json_object *list, worker_state state, const char *role) {
+    for (int i = 0; i < POOL_SLOTS; i++) {
+        if (pool[i] == NULL || pool[i]->state != state)
+            continue;
+        json_object *item = json_object_new_object();
+        add_number(item, "pid", (uint64_t)pool[i]->pid);
+        add_text(item, "role", role);
+        add_text(item, "device", device.name);
+        json_object_array_add(list, item);
+    }
+}
+
+static step receive_status(request *r) {
+    const char *trouble = pool_trouble();
+    const bool down = pool_is_lost() || pool_count(WORKER_SERVING) == 0;
+    json_object *status = json_object_new_object();
+    add_text(status, "state", down ? "down" : trouble != NULL ? "degraded" : "healthy");
+    add_text(status, "reason", trouble);
+    add_text(status, "version", BULKHEAD_VERSION);
+    add_number(status, "pid", (uint64_t)getpid());
+    add_number(status, "epoch", epoch());
+    add_text(status, "device", device.name);
+    add_text(status, "model", device.model);
+    add_text(status, "driver", device.driver);
+    add_number(status, "arrays", (uint64_t)ledger.names);
+    add_number(status, "connections", (uint64_t)connection_count());
+
+    json_object *workers = add(status, "workers", json_object_new_array());
+    add_workers(workers, WORKER_SERVING, "serving");
+    add_workers(workers, WORKER_SPARE, "spare");
+
+    json_object *bytes = add(status, "memory", json_object_new_object());
+    add_number(bytes, "budget", (uint64_t)ledger.budget);
+    add_number(bytes, "reserve", (uint64_t)ledger.reserve);
+    add_number(bytes, "used", (uint64_t)ledger.stored);
+    add_number(bytes, "shared", (uint64_t)ledger.shared);
+
+    const bk_counters on_device = pool_counters();
+    json_object *counts = add(status, "counters", json_object_new_object());
+    add_number(counts, "requests", counters.requests);
+    add_number(counts, "rejected", counters.rejected);
+    add_number(counts, "dispatched", counters.dispatched);
+    add_number(counts, "launches", on_device.launches);
+    add_number(counts, "compiles", on_device.compiles);
+    add_number(counts, "faults", counters.faults);
+    add_number(counts, "respawns", counters.respawns);
+    add_number(counts, "retried", counters.retried);
+    return reply_with_json(r, status);
+}
+
+const request_kind status_kind = {.receive = receive_status};
+
+/* A drill is two jobs: the fault, and then a real kernel on whichever worker serves next. */
+
+typedef struct {
+    uint64_t began;
+    pid_t old_pid;
+    char error[sizeof(((worker *)NULL)->cause)];
+} drill;
+
+static step admit_drill(request *r) {
+    r->job.kind_case = WORKER__JOB__KIND_DRILL;
+    return STEP_ON;
+}
+
+static bool drill_died(request *r, const worker *dead) {
+    if (r->detail != NULL)
+        return false;
+    drill *seen = r->detail = must_allocate(sizeof *seen);
+    seen->began = dead->page->began_ns;
+    seen->old_pid = dead->pid;
+    memcpy(seen->error, dead->cause, sizeof seen->error);
+    r->job.kind_case = WORKER__JOB__KIND_PROBE;
+    return true;
+}
+
+static bool finish_drill(request *r, Worker__Done *done, const frame *from) {
+    (void)done;
+    (void)from;
+    const drill *seen = r->detail;
+    if (seen == NULL)
+        return false;
+    const double pause_ms = (double)(clock_now() - seen->began) / (double)MILLISECOND;
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.3f", pause_ms);
+    json_object *report = json_object_new_object();
+    add(report, "pause_ms", json_object_new_double_s(pause_ms, digits));
+    add_text(report, "error", seen->error);
+    add_number(report, "old_pid", (uint64_t)seen->old_pid);
+    add_number(report, "new_pid", (uint64_t)r->worker->pid);
+    reply_with_json(r, report);
+    return true;
+}
+
+const request_kind drill_kind = {.admit = admit_drill, .finish = finish_drill, .died = drill_died};

@@ -1,0 +1,242 @@
+/* Sending jobs and memory to workers, and taking their reports.
+ *
+ * A job is always preceded by whatever memory it needs that its worker lacks. All other memory is
+ * sent in the background, a little on each turn, which is what keeps a spare warm. */
+#include <errno.h>
+
+#include "daemon/supervisor/connection.h"
+#include "daemon/supervisor/pool.h"
+
+enum { ATTACHES_A_TURN = 16 };
+
+static request *pending;
+static int new_arrays; /* The sum of all jobs'. */
+
+int jobs_array_room(void) {
+    const int room = config.max_arrays - ledger.arrays - new_arrays;
+    return room > 0 ? room : 0;
+}
+
+void worker_send(worker *w, const Worker__Command *command, const void *payload, size_t size,
+                 int fd) {
+    const int rc =
+        w->state < WORKER_DYING ? frame_put(&w->link.writer, &command->base, payload, size, fd) : 0;
+    if (rc != 0)
+        pool_condemn(w, false, "a command could not be sent: %s", strerror(-rc));
+}
+
+static uint64_t bit(const worker *w) {
+    return UINT64_C(1) << w->slot;
+}
+
+static void note_attached(worker *w, memory *held) {
+    held->attached |= bit(w);
+    w->attached += memory_charge(held);
+}
+
+static void attach(worker *w, memory *held) {
+    if ((held->attached & bit(w)) != 0)
+        return;
+    Worker__Attach order = WORKER__ATTACH__INIT;
+    order.memory = held->id;
+    order.size = held->size;
+    order.host = held->kind == MEMORY_BUFFER;
+    Worker__Command command = WORKER__COMMAND__INIT;
+    command.kind_case = WORKER__COMMAND__KIND_ATTACH;
+    command.attach = &order;
+    worker_send(w, &command, NULL, 0, held->fd);
+    note_attached(w, held);
+}
+
+void jobs_memory_made(memory *made) {
+    for (int i = 0; i < POOL_SLOTS; i++)
+        if (pool[i] != NULL && pool[i]->unsent == NULL)
+            pool[i]->unsent = made;
+    loop_again();
+}
+
+void jobs_memory_freed(memory *freed) {
+    Worker__Command command = WORKER__COMMAND__INIT;
+    command.kind_case = WORKER__COMMAND__KIND_DETACH;
+    command.detach = freed->id;
+    for (int i = 0; i < POOL_SLOTS; i++) {
+        worker *w = pool[i];
+        if (w != NULL && w->unsent == freed)
+            w->unsent = freed->next;
+        if (w != NULL && (freed->attached & bit(w)) != 0) {
+            w->attached -= memory_charge(freed);
+            worker_send(w, &command, NULL, 0, -1);
+        }
+    }
+    loop_again();
+}
+
+void jobs_forget(worker *w) {
+    for (memory *held = memory_first(); held != NULL; held = held->next)
+        held->attached &= ~bit(w);
+    memory_drop(w->standing);
+    w->standing = NULL;
+}
+
+static uint64_t send_job(worker *w, Worker__Job *job, const void *payload, size_t size) {
+    Worker__Command command = WORKER__COMMAND__INIT;
+    command.kind_case = WORKER__COMMAND__KIND_JOB;
+    command.job = job;
+    job->sequence = ++w->last_sequence;
+    worker_send(w, &command, payload, size, -1);
+    return job->sequence;
+}
+
+/* What is promised to other workers is theirs, and what is promised to nobody is shared equally. */
+static int64_t ceiling_for(const worker *w, const request *r) {
+    int64_t foreign = 0;
+    for (int i = 0; config.workers > 1 && i < POOL_SLOTS; i++)
+        if (pool[i] != NULL && pool[i] != w)
+            foreign += pool[i]->estimate;
+    const int64_t slack = ledger.budget - ledger.reserve - ledger.stored - foreign - r->estimate;
+    const int64_t others = slack > 0 ? slack - slack / config.workers : 0;
+    return ledger.budget - foreign - others - (ledger.stored - w->attached);
+}
+
+static void dispatch(worker *w, request *r) {
+    for (size_t i = 0; i < r->needs.count; i++)
+        attach(w, r->needs.items[i]);
+    if (r->undo != NULL) {
+        Worker__Job undo = WORKER__JOB__INIT;
+        undo.kind_case = WORKER__JOB__KIND_UNDO;
+        for (size_t i = 0; i < r->created.count; i++)
+            attach(w, r->created.items[i]);
+        r->sequence = send_job(w, &undo, r->undo, r->undo_count * sizeof *r->undo);
+    } else {
+        counters.dispatched += r->sequence == 0;
+        r->job.ceiling = ceiling_for(w, r);
+        r->job.reserve = ledger.reserve;
+        r->sequence = send_job(w, &r->job, r->payload, r->payload_size);
+    }
+    DL_DELETE(pending, r);
+    DL_APPEND(w->jobs, r);
+    w->job_count++;
+    w->estimate += r->estimate;
+    r->worker = w;
+    r->state = REQUEST_RUNNING;
+}
+
+void jobs_dispatch(void) {
+    while (pending != NULL) {
+        worker *idlest = NULL;
+        for (int i = 0; i < POOL_SLOTS; i++)
+            if (pool[i] != NULL && pool[i]->state == WORKER_SERVING &&
+                (idlest == NULL || pool[i]->job_count < idlest->job_count))
+                idlest = pool[i];
+        if (idlest == NULL)
+            return;
+        dispatch(idlest, pending);
+    }
+}
+
+void jobs_flush(worker *w) {
+    /* Each queued fd is a duplicate, so more are queued only once the last have gone. */
+    if (w->state != WORKER_STARTING && frame_unsent(&w->link.writer) == 0) {
+        for (int i = 0; i < ATTACHES_A_TURN && w->unsent != NULL; i++, w->unsent = w->unsent->next)
+            if (w->unsent->kind != MEMORY_JOURNAL)
+                attach(w, w->unsent);
+        if (w->unsent == NULL && w->warm_sequence == 0) {
+            Worker__Job check = WORKER__JOB__INIT;
+            check.kind_case = WORKER__JOB__KIND_CHECK;
+            w->warm_sequence = send_job(w, &check, NULL, 0);
+        }
+    }
+    const int rc = frame_send(&w->link.writer, w->link.fd);
+    if (rc == -EAGAIN)
+        loop_tick();
+    else if (rc != 0)
+        pool_condemn(w, false, "%s", rc == -EPIPE || rc == -ECONNRESET ? "" : strerror(-rc));
+    else if (w->state != WORKER_STARTING && (w->unsent != NULL || w->warm_sequence == 0))
+        loop_again();
+}
+
+void job_submit(request *r) {
+    r->state = REQUEST_PENDING;
+    new_arrays += r->new_arrays;
+    DL_APPEND(pending, r);
+}
+
+static void unlink_job(request *r) {
+    worker *w = r->worker;
+    if (r->state == REQUEST_PENDING) {
+        DL_DELETE(pending, r);
+    } else {
+        DL_DELETE(w->jobs, r);
+        w->job_count--;
+        w->estimate -= r->estimate;
+    }
+}
+
+void job_remove(request *r) {
+    unlink_job(r);
+    new_arrays -= r->new_arrays;
+}
+
+void job_recall(request *r, bool first) {
+    unlink_job(r);
+    r->state = REQUEST_PENDING;
+    r->worker = NULL;
+    if (first)
+        DL_PREPEND(pending, r);
+    else
+        DL_APPEND(pending, r);
+    loop_again();
+}
+
+bool job_withdraw(request *r) {
+    worker_page *page = r->worker->page;
+    _Atomic uint64_t *slot = &page->withdrawn[r->sequence % PAGE_WITHDRAWALS];
+    if (*slot != r->sequence && *slot != 0 && *slot >= page_job(page))
+        return false; /* Another job has the slot. The next tick tries again. */
+    *slot = r->sequence;
+    return page_job(page) < r->sequence;
+}
+
+bool jobs_created(worker *w, const Worker__Created *created, int fd) {
+    request *r = w->jobs;
+    const bool standing = created->sequence == 0 && created->journal && w->standing == NULL;
+    if (fd < 0 || created->size <= 0 || created->size > INT64_MAX / 2 ||
+        (!standing && (r == NULL || r->sequence != created->sequence))) {
+        loop_close_fd(fd);
+        return false;
+    }
+    memory *made = memory_new(created->journal ? MEMORY_JOURNAL : MEMORY_ARRAY, created->memory, fd,
+                              created->size);
+    note_attached(w, made);
+    if (standing) {
+        w->standing = made;
+    } else {
+        memory_list_add(&r->created, made);
+        memory_drop(made);
+    }
+    return true;
+}
+
+bool jobs_done(worker *w, Worker__Done *done, const frame *from) {
+    request *r = w->jobs;
+    const Bulkhead__Error *error = done->error;
+    if (r == NULL || done->sequence != r->sequence) /* Only a withdrawn job may have no request. */
+        return error != NULL && (r == NULL || done->sequence < r->sequence);
+    if (r->undo != NULL) {
+        recovery_undone(r, error != NULL ? error->message : NULL);
+        return true;
+    }
+    if (error == NULL) {
+        if (!r->kind->finish(r, done, from))
+            return false;
+    } else if (error->code == CODE(CANCELLED) && r->stop != 0) {
+        request_fail_stopped(r);
+    } else {
+        if (r->kind->failed != NULL)
+            r->kind->failed(r, error);
+        request_fail(r, error->code, "%s", error->message);
+    }
+    connection_charge(r->conn, done->busy_ns);
+    request_end(r);
+    return true;
+}

@@ -1,0 +1,132 @@
+#include "daemon/supervisor/loop.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include "daemon/supervisor/connection.h"
+#include "daemon/supervisor/pool.h"
+
+enum { TICK_MS = 10 };
+
+static uv_prepare_t turn;
+static uv_idle_t spin; /* While it is active, the loop polls and does not sleep. */
+static uv_timer_t ticker;
+static bool active, again;
+static uint64_t poll_until, last_tick;
+
+void loop_again(void) {
+    again = true;
+}
+
+static void on_spin(uv_idle_t *watcher) {
+    (void)watcher;
+}
+
+static void on_turn(uv_prepare_t *watcher) {
+    (void)watcher;
+    const bool worked = active || again;
+    active = again = false;
+    if (worked) {
+        connections_serve();
+        pool_serve();
+    }
+    const uint64_t now = clock_now();
+    if (worked)
+        poll_until = now + config.poll_ns;
+    if (again || now < poll_until) {
+        uv_idle_start(&spin, on_spin);
+        if (!worked)
+            sched_yield(); /* The process that we are waiting for may want this core. */
+    } else {
+        uv_idle_stop(&spin);
+    }
+}
+
+static void on_tick(uv_timer_t *timer) {
+    /* Time in which the supervisor itself did not run is not held against anyone. */
+    const uint64_t now = clock_now(), most = MILLISECOND * 10 * TICK_MS;
+    const uint64_t elapsed = now - last_tick < most ? now - last_tick : most;
+    last_tick = now;
+    const bool waiting = connections_tick(now, elapsed);
+    if (!watchdog_tick(now, elapsed) && !waiting)
+        uv_timer_stop(timer);
+}
+
+void loop_tick(void) {
+    if (ticker.loop == NULL) {
+        uv_timer_init(uv_default_loop(), &ticker);
+        uv_unref((uv_handle_t *)&ticker);
+    }
+    if (!uv_is_active((uv_handle_t *)&ticker)) {
+        last_tick = clock_now();
+        uv_timer_start(&ticker, on_tick, TICK_MS, TICK_MS);
+    }
+}
+
+void loop_run(void) {
+    uv_prepare_init(uv_default_loop(), &turn);
+    uv_prepare_start(&turn, on_turn);
+    uv_unref((uv_handle_t *)&turn);
+    uv_idle_init(uv_default_loop(), &spin);
+    uv_unref((uv_handle_t *)&spin);
+    again = true;
+    uv_run(uv_default_loop(), UV_RUN_DEFAULT);
+}
+
+typedef struct {
+    uv_work_t work;
+    int fd;
+} closing;
+
+static void close_now(uv_work_t *work) {
+    close(((closing *)work)->fd);
+}
+
+static void on_fd_closed(uv_work_t *work, int status) {
+    (void)status;
+    free(work);
+}
+
+void loop_close_fd(int fd) {
+    if (fd < 0)
+        return;
+    closing *task = must_allocate(sizeof *task);
+    task->fd = fd;
+    uv_queue_work(uv_default_loop(), &task->work, close_now, on_fd_closed);
+}
+
+static void on_poll(uv_poll_t *poll, int status, int events) {
+    channel *link = poll->data;
+    active = true;
+    /* On an error libuv stops watching, though the peer's last bytes may still be unread. */
+    if (status < 0)
+        link->events = 0;
+    link->ready(link->owner, status < 0 || (events & UV_READABLE) != 0);
+}
+
+int channel_open(channel *link, int fd, void (*ready)(void *owner, bool readable), void *owner) {
+    *link = (channel){.fd = fd, .reader.discard = loop_close_fd, .ready = ready, .owner = owner};
+    link->poll.data = link;
+    return uv_poll_init(uv_default_loop(), &link->poll, fd);
+}
+
+void channel_watch(channel *link, bool input) {
+    const int events =
+        (input ? UV_READABLE : 0) | (frame_unsent(&link->writer) > 0 ? UV_WRITABLE : 0);
+    if (events != link->events)
+        uv_poll_start(&link->poll, link->events = events, on_poll);
+}
+
+static void on_channel_closed(uv_handle_t *watcher) {
+    channel *link = watcher->data;
+    link->closed(link->owner);
+}
+
+void channel_close(channel *link, void (*closed)(void *owner)) {
+    link->closed = closed;
+    uv_close((uv_handle_t *)&link->poll, on_channel_closed);
+    loop_close_fd(link->fd); /* Unread messages in it may hold the last fd of much memory. */
+    link->fd = -1;
+    frame_reader_free(&link->reader);
+    frame_writer_free(&link->writer);
+}

@@ -1,0 +1,99 @@
+/* The workers, and the jobs that they hold.
+ *
+ * A worker may store to arrays and to clients' buffers until it is fenced: reaped, or known by its
+ * own report to have a dead context. Until then the requests that it holds keep their locks and get
+ * no reply. Nothing that a worker sends is trusted: a report that makes no sense ends the worker.
+ */
+#ifndef BULKHEAD_SUPERVISOR_POOL_H
+#define BULKHEAD_SUPERVISOR_POOL_H
+
+#include "daemon/supervisor/lifecycle.h"
+#include "daemon/supervisor/loop.h"
+#include "daemon/supervisor/request.h"
+
+enum { POOL_SLOTS = 64 }; /* The bits of memory.attached. */
+
+struct worker {
+    worker_state state;
+    worker_state last_role; /* Its state when it was condemned. */
+    int slot;
+    pid_t pid;
+    uv_process_t process;
+    channel link;
+    worker_page *page;
+    memory *standing; /* Its standing piece of the journal. */
+
+    request *jobs; /* In the order sent, which is the order of their Dones. */
+    int job_count;
+    uint64_t last_sequence;
+    uint64_t warm_sequence; /* The job whose Done says that it has mapped everything. */
+    memory *unsent;         /* The next memory to send it in the background. */
+    int64_t attached;       /* The part of ledger.stored that it has been sent. */
+    int64_t estimate;       /* The sum of its jobs'. */
+
+    uint64_t progress;   /* As the watchdog last saw it. */
+    uint64_t stalled_ns; /* For how long that has not moved, or it has been dying. */
+    uint64_t stopped_ns; /* For how long it has been stopped by a signal. */
+    bool deaf;           /* Nothing more is read from it. */
+    bool to_blame;       /* It faulted or hung, which its job may have caused. */
+    char cause[256];     /* Of its death. */
+    int open_handles;
+};
+
+/* What the first worker reported. */
+extern struct device { char name[16], model[128], driver[64]; } device;
+
+extern worker *pool[POOL_SLOTS]; /* Free slots are NULL. */
+
+/* pool.c */
+
+/* started is called once: when the pool can serve, or with false when it never will. */
+void pool_start(void (*started)(bool ok));
+void pool_stop(void);
+/* One turn: promotes, sends, and spawns. */
+void pool_serve(void);
+/* Kills a worker, if that has not been done. Its jobs wait until it is fenced. */
+void pool_condemn(worker *w, bool to_blame, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+/* Gives up waiting for a condemned worker to die. */
+void pool_lose(worker *w);
+int pool_count(worker_state state);
+bool pool_is_lost(void);
+const char *pool_trouble(void); /* Why the pool is not whole, or NULL if it is. */
+bk_counters pool_counters(void);
+uint64_t host_memory(void); /* Within any cgroup's limit. */
+
+/* jobs.c */
+
+void job_submit(request *r);
+/* Asks the worker to stop it. Returns true if the worker has not begun it, and now never will. */
+bool job_withdraw(request *r);
+void job_remove(request *r); /* For request_end. */
+/* Puts a running job back among the pending ones. */
+void job_recall(request *r, bool first);
+void jobs_dispatch(void);
+/* Sends a worker some of the memory that it lacks, then all that is queued. */
+void jobs_flush(worker *w);
+bool jobs_created(worker *w, const Worker__Created *created, int fd); /* Takes the fd. */
+bool jobs_done(worker *w, Worker__Done *done, const frame *from);
+void jobs_forget(worker *w); /* It is fenced, and has no memory any more. */
+int jobs_array_room(void);   /* How many more arrays there may be, once all jobs are over. */
+void jobs_memory_made(memory *made);
+void jobs_memory_freed(memory *freed);
+void worker_send(worker *w, const Worker__Command *command, const void *payload, size_t size,
+                 int fd);
+
+/* recovery.c */
+
+/* Decides the fate of each job that a worker holds, once it is fenced or given up for lost. */
+void recovery_begin(worker *dead, bool fenced);
+/* A request's undo is over: error is NULL, or says why it failed. */
+void recovery_undone(request *r, const char *error);
+
+/* watchdog.c */
+
+void watchdog_start(void);
+/* Returns whether any worker still needs the clock. */
+bool watchdog_tick(uint64_t now, uint64_t elapsed);
+
+#endif

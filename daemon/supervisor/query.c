@@ -1,0 +1,247 @@
+/* Queries: the guards before a worker sees one, and the commit once a worker has run it.
+ *
+ * The guards are the worker's own evaluator with no engine, so they refuse exactly what it would.
+ * A commit checks the whole report first and then cannot fail, so all names change together. */
+#include <unistd.h>
+
+#include "daemon/supervisor/plan.h"
+#include "daemon/supervisor/pool.h"
+
+static bq_outcome outcome; /* Of the latest evaluation. Too large to keep for each request. */
+
+static bool peek(void *context, const bq_array *argument, int64_t offset, void *out, size_t size) {
+    const request *r = context;
+    const binding *bound = argument->owner;
+    if (bound->buffer != NULL)
+        return pread(bound->buffer->fd, out, size, bound->offset + offset) == (ssize_t)size;
+    memcpy(out, r->payload + bound->offset + offset, size);
+    return true;
+}
+
+/* A damaged array is hidden, as if its name were free. So it can be replaced, but never read. */
+static bq_status guard(request *r, plan *p, bool show_damaged) {
+    bq_variable *variables[BQ_MAX_NAMES];
+    for (size_t i = 0; i < p->order.n_variables; i++) {
+        binding *bound = plan_variable(p, i);
+        if (bound->entry == NULL)
+            continue;
+        if (bound->array == NULL)
+            bound->array = array_hold(bound->entry->array);
+        bound->variable.array = NULL;
+        if (bound->array != NULL && (show_damaged || !array_is_damaged(bound->array))) {
+            bound->layout = bound->array->layout;
+            bound->layout.owner = bound;
+            bound->variable.array = &bound->layout;
+        }
+    }
+    for (size_t i = 0; i < p->order.n_meanings; i++)
+        variables[i] = &plan_variable(p, p->meanings[i])->variable;
+    const bq_request asked = {p->parsed->query, variables, p->order.bounds, NULL, peek, r};
+    return bq_evaluate(&asked, &outcome);
+}
+
+static const binding *find_damaged(const plan *p) {
+    for (int i = 0; i < p->count; i++)
+        if (array_is_damaged(p->bindings[i].array))
+            return &p->bindings[i];
+    return NULL;
+}
+
+static step fail_damaged(request *r, const binding *bound) {
+    return request_fail(r, CODE(DAMAGED),
+                        "array '%s' holds part of a write that could not be undone; replace it or "
+                        "delete it",
+                        bound->entry != NULL ? bound->entry->name : "");
+}
+
+static step reply_with_result(request *r, Bulkhead__Result *result, const void *payload,
+                              size_t size) {
+    Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
+    reply.kind_case = BULKHEAD__REPLY__KIND_RESULT;
+    reply.result = result;
+    return request_reply(r, &reply, payload, size);
+}
+
+/* The guards have finished the query: its results are empty, and it at most moved arrays. */
+static step answer_on_the_spot(request *r, plan *p) {
+    for (int i = 0; i < p->count; i++) {
+        const binding *bound = &p->bindings[i];
+        const bq_array *now = bound->variable.array;
+        if (bound->entry != NULL && bound->written)
+            catalog_set(bound->entry,
+                        now != NULL ? array_hold(((const binding *)now->owner)->array) : NULL);
+    }
+    Bulkhead__Array arrays[BQ_MAX_RESULTS], *list[BQ_MAX_RESULTS];
+    Bulkhead__Result result = BULKHEAD__RESULT__INIT;
+    for (int i = 0; i < outcome.result_count; i++) {
+        arrays[i] = wire_array(&outcome.results[i]);
+        list[result.n_arrays++] = &arrays[i];
+    }
+    result.arrays = list;
+    result.structure = outcome.structure;
+    return reply_with_result(r, &result, NULL, 0);
+}
+
+static void describe_variable(request *r, binding *bound) {
+    const bq_variable *variable = &bound->variable;
+    Worker__Variable *wire = &bound->wire;
+    worker__variable__init(wire);
+    wire->kind = variable->kind;
+    wire->is_scalar = variable->is_scalar;
+    /* An upload may become a stored array, and be written, in this very request. */
+    wire->writable = variable->kind == BQ_UPLOAD || (bound->entry != NULL && bound->written);
+    if (bound->entry != NULL)
+        wire->stored_name = bound->entry->name;
+    if (variable->kind == BQ_NUMBER)
+        wire->number = (ProtobufCBinaryData){sizeof variable->number, (uint8_t *)&variable->number};
+    if (variable->array == NULL)
+        return;
+    const memory *held = bound->array != NULL ? bound->array->memory : bound->buffer;
+    if (bound->array != NULL)
+        memory_list_add(&r->needs, bound->array->memory);
+    wire->has_array = true;
+    wire->dtype = bound->layout.dtype;
+    wire->n_shape = (size_t)bound->layout.rank;
+    wire->shape = bound->layout.shape;
+    wire->memory = held != NULL ? held->id : 0;
+    wire->offset = bound->offset;
+}
+
+static step order_evaluation(request *r, plan *p) {
+    const uint64_t output = p->order.output != NULL ? p->order.output->size : 0;
+    const uint64_t results = (uint64_t)outcome.result_size;
+    int new_arrays = 0;
+    for (int i = 0; i < p->count; i++) {
+        const binding *bound = &p->bindings[i];
+        new_arrays += bound->entry != NULL && bound->written && bound->array == NULL;
+        new_arrays -= bound->variable.kind == BQ_UPLOAD;
+    }
+    /* At least this much of the result must wait behind handles. */
+    const uint64_t elsewhere = output + FRAME_MAX_PAYLOAD;
+    const int64_t waiting = results > elsewhere ? (int64_t)(results - elsewhere) : 0;
+    int64_t lasting;
+    if (__builtin_add_overflow(outcome.created_size, waiting, &lasting))
+        lasting = INT64_MAX;
+    const step next = budget_admit(r, new_arrays, lasting, outcome.scratch_size);
+    if (next != STEP_ON)
+        return next;
+
+    const uint64_t padded = results + (uint64_t)RESULT_ALIGNMENT * BQ_MAX_RESULTS;
+    r->promised = outcome.complete && padded < FRAME_MAX_PAYLOAD ? padded : FRAME_MAX_PAYLOAD;
+    const int own = handle_room(r->conn), all = jobs_array_room();
+    p->order.max_handles = (uint32_t)(own < all ? own : all);
+    for (size_t i = 0; i < p->order.n_variables; i++)
+        describe_variable(r, plan_variable(p, i));
+    r->job.kind_case = WORKER__JOB__KIND_EVALUATE;
+    r->job.evaluate = &p->order;
+    return STEP_ON;
+}
+
+static step admit_query(request *r) {
+    plan *p = r->detail;
+    bq_status status = guard(r, p, false);
+    const binding *damaged = find_damaged(p);
+    /* Deleting or renaming one is harmless, and is just what the guards can finish alone. */
+    if (damaged != NULL && status == BQ_NAME_ERROR &&
+        (!damaged->written || (status = guard(r, p, true)) != BQ_OK))
+        return fail_damaged(r, damaged);
+    if (status == BQ_OK)
+        return answer_on_the_spot(r, p);
+    if (status == BQ_NEEDS_DATA)
+        return order_evaluation(r, p);
+    return request_fail(r, (error_code)status, "%s", outcome.error.message);
+}
+
+/* Reads an array that a worker describes. Its memory is NULL unless it has a handle. */
+static bool read_reported(const request *r, const Bulkhead__Array *wire, bq_array *layout,
+                          memory **held) {
+    if (wire->dtype < 1 || (int)wire->dtype > BK_DTYPE_COUNT || wire->n_shape > BK_MAX_RANK)
+        return false;
+    *layout = (bq_array){.dtype = (bk_dtype)(wire->dtype - 1), .rank = (int)wire->n_shape};
+    for (size_t d = 0; d < wire->n_shape; d++)
+        layout->shape[d] = (int64_t)wire->shape[d];
+    *held = NULL;
+    if (wire->place_case != BULKHEAD__ARRAY__PLACE_HANDLE || layout_size(layout) <= 0)
+        return layout_size(layout) >= 0;
+    *held = memory_list_find(&r->created, wire->handle);
+    return *held != NULL && (*held)->kind == MEMORY_ARRAY && (*held)->size == layout_size(layout);
+}
+
+static array *adopt(const request *r, const Bulkhead__Array *wire) {
+    bq_array layout;
+    memory *held;
+    return read_reported(r, wire, &layout, &held) ? array_new(&layout, held) : NULL;
+}
+
+static bool report_is_sound(const request *r, const Worker__Done *done) {
+    const plan *p = r->detail;
+    const size_t count = p->order.n_variables;
+    bq_array layout;
+    memory *held;
+    if (done->result == NULL || done->result->n_arrays > BQ_MAX_RESULTS)
+        return false;
+    for (size_t i = 0; i < done->result->n_arrays; i++)
+        if (!read_reported(r, done->result->arrays[i], &layout, &held))
+            return false;
+    for (size_t i = 0; i < done->n_changes; i++) {
+        const Worker__Change *change = done->changes[i];
+        if (change->variable >= count || plan_variable(p, change->variable)->entry == NULL ||
+            !plan_variable(p, change->variable)->written)
+            return false;
+        if (change->array_case == WORKER__CHANGE__ARRAY_SOURCE &&
+            (change->source >= count || !p->wires[change->source]->writable))
+            return false;
+        if (change->array_case == WORKER__CHANGE__ARRAY_CREATED &&
+            (!read_reported(r, change->created, &layout, &held) ||
+             (held == NULL && layout_size(&layout) > 0)))
+            return false;
+    }
+    return true;
+}
+
+static bool finish_query(request *r, Worker__Done *done, const frame *from) {
+    const plan *p = r->detail;
+    if (!report_is_sound(r, done))
+        return false;
+    for (size_t i = 0; i < done->n_changes; i++) {
+        const Worker__Change *change = done->changes[i];
+        array *now = NULL;
+        if (change->array_case == WORKER__CHANGE__ARRAY_SOURCE)
+            now = array_hold(plan_variable(p, change->source)->array);
+        else if (change->array_case == WORKER__CHANGE__ARRAY_CREATED)
+            now = adopt(r, change->created);
+        catalog_set(plan_variable(p, change->variable)->entry, now);
+    }
+    for (size_t i = 0; i < done->result->n_arrays; i++) {
+        Bulkhead__Array *result = done->result->arrays[i];
+        if (result->place_case == BULKHEAD__ARRAY__PLACE_HANDLE)
+            result->handle = handle_new(r->conn, adopt(r, result), true)->id;
+    }
+    reply_with_result(r, done->result, from->payload, from->payload_size);
+    return true;
+}
+
+/* The worker met a hidden name only after the guards had stopped following the query. */
+static void explain_failure(request *r, const Bulkhead__Error *error) {
+    const binding *damaged = find_damaged(r->detail);
+    if (damaged != NULL && error->code == CODE(NAME))
+        fail_damaged(r, damaged);
+}
+
+static bool query_writes(const request *r) {
+    const ProtobufCBinaryData text = r->message->query->text;
+    if (r->detail != NULL)
+        return ((const plan *)r->detail)->parsed->writes;
+    bq_error error;
+    parse *parsed = parse_get(text.data, text.len, &error);
+    const bool writes = parsed != NULL && parsed->writes;
+    parse_drop(parsed);
+    return writes;
+}
+
+const request_kind query_kind = {.claim = plan_make,
+                                 .admit = admit_query,
+                                 .finish = finish_query,
+                                 .failed = explain_failure,
+                                 .end = plan_end,
+                                 .writes = query_writes};

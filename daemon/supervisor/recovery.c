@@ -1,0 +1,148 @@
+/* What becomes of the jobs of a dead worker.
+ *
+ * Every Done that the worker sent has been taken by now, and it ran one job at a time. So at most
+ * one job was begun and not finished: only that one can have writes to undo, or be to blame. */
+#include "daemon/common/text.h"
+#include "daemon/supervisor/connection.h"
+#include "daemon/supervisor/pool.h"
+
+/* A job is tried once more after a fault, since the cause may have been the device. */
+enum { MAX_STRIKES = 2 };
+
+/* Marks every array that the request could have changed in place. */
+static void mark_damaged(request *r, const char *why) {
+    const Worker__Evaluate *order = r->job.evaluate;
+    for (size_t i = 0; i < order->n_variables; i++) {
+        const Worker__Variable *variable = order->variables[i];
+        memory *held = memory_list_find(&r->needs, variable->memory);
+        if (variable->writable && held != NULL) {
+            held->damaged = true;
+            log_line("array '%s' is damaged: %s", variable->stored_name, why);
+        }
+    }
+    r->uncertain = true;
+}
+
+static void give_up_on_write(request *r, const char *why) {
+    mark_damaged(r, why);
+    request_fail(r, CODE(DAMAGED), "the write could be neither finished nor undone: %s", why);
+    request_end(r);
+}
+
+/* Whether the bytes from lowest to highest, as elements of this size, lie within the memory. */
+static bool within(const memory *held, __int128 lowest, __int128 highest, int size) {
+    return held != NULL && lowest >= 0 && (highest + 1) * size <= held->size;
+}
+
+static bool record_is_sound(const request *r, const journal_record *record) {
+    const memory *target = memory_list_find(&r->needs, record->array);
+    const memory *piece = memory_list_find(&r->created, record->piece);
+    const int size = record->element_size;
+    if (target == NULL || target->kind != MEMORY_ARRAY || piece == NULL || size < 1 || size > 16 ||
+        (size & (size - 1)) != 0 || record->rank < 0 || record->rank >= BK_MAX_RANK ||
+        record->rows < 0)
+        return false;
+    __int128 elements = record->rows > 0 ? record->rows : 1;
+    __int128 lowest = record->origin, highest = record->origin;
+    for (int d = 0; d < record->rank; d++) {
+        if (record->shape[d] < 1 || (elements *= record->shape[d]) > piece->size)
+            return false;
+        *(record->stride[d] < 0 ? &lowest : &highest) +=
+            (__int128)(record->shape[d] - 1) * record->stride[d];
+    }
+    return within(piece, record->values_at, record->values_at + elements * size - 1, 1) &&
+           within(piece, record->offsets_at, record->offsets_at + (__int128)record->rows * 8 - 1,
+                  1) &&
+           (record->rows > 0 || within(target, lowest, highest, size));
+}
+
+/* Gives the request the records on the dead worker's page, and the memory that they lie in. */
+static bool take_journal(request *r, const worker *dead) {
+    const size_t count = page_record_count(dead->page);
+    if (count == 0 || count > JOURNAL_MAX_RECORDS)
+        return count == 0;
+    r->undo = must_allocate(count * sizeof *r->undo);
+    r->undo_count = count;
+    memcpy(r->undo, dead->page->records, count * sizeof *r->undo);
+    memory_list_add(&r->created, dead->standing);
+    for (size_t i = 0; i < count; i++)
+        if (!record_is_sound(r, &r->undo[i]))
+            return false;
+    return true;
+}
+
+/* Nothing of its last attempt is left: it runs again, or fails. */
+static void resume(request *r) {
+    memory_list_clear(&r->created);
+    if (r->stop != 0) {
+        request_fail_stopped(r);
+    } else if (r->strikes >= MAX_STRIKES) {
+        request_fail(r, CODE(FAULTED), "the request faulted %d workers, the last with: %s",
+                     r->strikes, r->last_fault);
+    } else {
+        counters.retried++;
+        job_recall(r, false);
+        return;
+    }
+    request_end(r);
+}
+
+void recovery_undone(request *r, const char *error) {
+    if (error != NULL) {
+        give_up_on_write(r, error);
+        return;
+    }
+    free(r->undo);
+    r->undo = NULL;
+    resume(r);
+}
+
+static void strike(request *r, const worker *dead) {
+    r->strikes++;
+    free(r->last_fault);
+    r->last_fault = must_allocate(sizeof dead->cause);
+    memcpy(r->last_fault, dead->cause, sizeof dead->cause);
+    const ProtobufCBinaryData text =
+        r->kind == &query_kind ? r->message->query->text : (ProtobufCBinaryData){0, (uint8_t *)""};
+    log_line("worker %d was running a request of pid %d: %.*s", dead->pid, r->conn->pid,
+             (int)(text.len < 200 ? text.len : 200), (const char *)text.data);
+}
+
+static void settle(request *r, const worker *dead) {
+    const uint64_t latest = page_job(dead->page);
+    const bool interrupted = r->sequence == latest;
+    if (r->undo != NULL) {
+        if (interrupted && dead->to_blame && ++r->undo_strikes == MAX_STRIKES)
+            give_up_on_write(r, dead->cause);
+        else
+            job_recall(r, true);
+        return;
+    }
+    if (interrupted && r->kind->died != NULL && r->kind->died(r, dead)) {
+        job_recall(r, true);
+        return;
+    }
+    if (interrupted && dead->to_blame)
+        strike(r, dead);
+    /* If the worker got past a job whose Done was no good, that job's records are gone. */
+    if (request_writes(r) && (r->sequence < latest || (interrupted && !take_journal(r, dead))))
+        give_up_on_write(r, "its worker left no sound journal");
+    else if (r->undo != NULL)
+        job_recall(r, true);
+    else
+        resume(r);
+}
+
+void recovery_begin(worker *dead, bool fenced) {
+    request *r, *next;
+    DL_FOREACH_SAFE(dead->jobs, r, next) {
+        if (fenced) {
+            settle(r, dead);
+            continue;
+        }
+        if (request_writes(r))
+            mark_damaged(r, "its worker cannot be killed");
+        request_fail(r, CODE(UNAVAILABLE), "%s", pool_trouble());
+        request_end(r);
+    }
+}
