@@ -1,0 +1,114 @@
+/* Linked into a worker for the tests alone, to make it fail at a chosen step.
+ *
+ * A step is the moment before or after a task, a wait or a report. $BULKHEAD_SABOTAGE names a file
+ * of orders, which the test and every worker map. The first order that is left counts steps down,
+ * across workers, and is carried out at zero. */
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "kernels/kernels.h"
+#include "proto/frame.h"
+
+typedef enum { NOTHING, KILL, FAULT, HANG, BUSY, LOSE, FAIL, GARBLE } action;
+
+enum { MAX_ORDERS = 8, BUSY_TICKS = 150, TICK_US = 10000, SOCKET_FD = 3 };
+
+static struct {
+    int32_t refuse_start;
+    int32_t carried_out;
+    struct {
+        int32_t action, steps, tasks_only;
+    } orders[MAX_ORDERS];
+} * plot;
+
+static bk_counters *counters;
+static bool in_job; /* From a job's first task to its Done, so that spares take no part. */
+
+bk_status __real_bk_open(const bk_options *options, bk_device **out);
+bk_status __real_bk_run(bk_device *device, const bk_task *task);
+bk_status __real_bk_wait(bk_device *device, bool *bad_index);
+int __real_frame_send(frame_writer *writer, int socket);
+bk_status __wrap_bk_open(const bk_options *options, bk_device **out);
+bk_status __wrap_bk_run(bk_device *device, const bk_task *task);
+bk_status __wrap_bk_wait(bk_device *device, bool *bad_index);
+int __wrap_frame_send(frame_writer *writer, int socket);
+
+static bk_status carry_out(action what) {
+    static const uint32_t nonsense[] = {4, 0, UINT32_MAX};
+    switch (what) {
+    case KILL:
+        raise(SIGKILL);
+        break;
+    case FAULT:
+        signal(SIGSEGV, SIG_DFL);
+        raise(SIGSEGV);
+        break;
+    case HANG:
+        for (;;)
+            pause();
+    case BUSY:
+        for (int i = 0; i < BUSY_TICKS; i++) {
+            __atomic_fetch_add(&counters->progress, 1, __ATOMIC_RELAXED);
+            usleep(TICK_US);
+        }
+        break;
+    case LOSE:
+        return BK_LOST;
+    case FAIL:
+        return BK_FAILED;
+    case GARBLE:
+        if (write(SOCKET_FD, nonsense, sizeof nonsense) < 0)
+            abort();
+        break;
+    case NOTHING:
+        break;
+    }
+    return BK_OK;
+}
+
+static bk_status step(bool before_task) {
+    const int next = plot->carried_out;
+    if (!in_job || next == MAX_ORDERS || plot->orders[next].action == NOTHING ||
+        (plot->orders[next].tasks_only && !before_task) || plot->orders[next].steps-- > 0)
+        return BK_OK;
+    plot->carried_out++;
+    return carry_out((action)plot->orders[next].action);
+}
+
+bk_status __wrap_bk_open(const bk_options *options, bk_device **out) {
+    const char *path = getenv("BULKHEAD_SABOTAGE");
+    const int fd = path != NULL ? open(path, O_RDWR | O_CLOEXEC) : -1;
+    plot = mmap(NULL, sizeof *plot, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (plot == MAP_FAILED || plot->refuse_start)
+        _exit(3);
+    close(fd);
+    counters = options->counters;
+    return __real_bk_open(options, out);
+}
+
+bk_status __wrap_bk_run(bk_device *device, const bk_task *task) {
+    in_job = true;
+    bk_status status = step(true);
+    if (status == BK_OK)
+        status = __real_bk_run(device, task);
+    return status == BK_OK ? step(false) : status;
+}
+
+bk_status __wrap_bk_wait(bk_device *device, bool *bad_index) {
+    const bk_status status = __real_bk_wait(device, bad_index);
+    return status == BK_OK ? step(false) : status;
+}
+
+int __wrap_frame_send(frame_writer *writer, int socket) {
+    const bool last = writer->first_fd == NULL; /* Only a Created has an fd. */
+    if (plot != NULL)
+        step(false);
+    const int rc = __real_frame_send(writer, socket);
+    if (plot != NULL)
+        step(false);
+    in_job &= !last;
+    return rc;
+}
