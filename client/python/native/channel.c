@@ -168,8 +168,9 @@ static void free_ticket(PyObject *ticket) {
 
 static PyObject *channel_send(PyObject *self, PyObject *arguments) {
     call *sent = PyMem_Calloc(1, sizeof *sent);
-    PyObject *ticket =
-        sent != NULL ? PyCapsule_New(sent, CALL_CAPSULE, free_ticket) : PyErr_NoMemory();
+    if (sent == NULL)
+        return PyErr_NoMemory();
+    PyObject *ticket = PyCapsule_New(sent, CALL_CAPSULE, free_ticket);
     if (ticket == NULL)
         PyMem_Free(sent);
     else if (call_start(sent, self, arguments))
