@@ -7,3 +7,6 @@ add_library(query STATIC
 # Initialisers leave out the members that are zero.
 target_compile_options(query PRIVATE -Wno-missing-field-initializers)
 target_link_libraries(query PUBLIC ${UNISTRING} m)
+
+bulkhead_unit_test(query query.c query)
+bulkhead_fuzzer(query query.c query kernels-cpu)

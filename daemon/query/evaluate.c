@@ -112,13 +112,13 @@ static void update_item(bq_state *s, const bq_statement *statement) {
         (flat ? bq_select_flat : bq_select_index)(s, items[0].array, &items[1]);
     if (selection->advanced)
         bq_materialize(s, bq_offsets(s, selection));
-    bq_value operands[2] = {bq_array_value(bq_as_copy(s, bq_gather(s, selection)))};
-    operands[0].array->is_scalar = selection->scalar;
+    bq_node *old = bq_as_copy(s, bq_gather(s, selection));
+    old->is_scalar = selection->scalar;
+    bq_value operands[2] = {bq_array_value(old)};
     evaluate(s, statement->value, &operands[1]);
     const bq_value updated =
-        selection->scalar
-            ? bq_operator(s, statement->ufunc, operands)
-            : bq_array_value(bq_updated(s, statement->ufunc, operands[0].array, &operands[1]));
+        selection->scalar ? bq_operator(s, statement->ufunc, operands)
+                          : bq_array_value(bq_updated(s, statement->ufunc, old, &operands[1]));
     bq_require_target(s, items[0].array);
     bq_assign_selection(s, selection, flat, &updated);
 }

@@ -151,9 +151,9 @@ static void broadcast_picker(bq_state *s, bq_selection *selection, const bq_shap
  * Beside an array, an integer counts as one of them. */
 static int place_of_picked(const entry *entries, int count) {
     int place = 0, first = 0, last = count - 1;
-    for (; entries[first].kind < INTEGER; first++)
+    for (; first < last && entries[first].kind < INTEGER; first++)
         place += entries[first].kind == NEWAXIS ? 1 : entries[first].axes;
-    while (entries[last].kind < INTEGER)
+    while (last > first && entries[last].kind < INTEGER)
         last--;
     for (int i = first; i < last; i++)
         if (entries[i].kind < INTEGER)

@@ -175,7 +175,7 @@ static bq_expr *make(parser *p, const char *start, int kind, int count) {
                 BQ_MAX_OPERATIONS);
     bq_expr *expr = bq_new(p, bq_expr, 1);
     *expr = (bq_expr){.kind = kind, .count = count, .start = start};
-    expr->items = count > 0 ? bq_new(p, bq_expr *, count) : NULL;
+    expr->items = bq_new(p, bq_expr *, count);
     return expr;
 }
 

@@ -159,7 +159,7 @@ static bq_node *compute(bq_state *s, bq_ufunc ufunc, bk_dtype loop, bq_node *a, 
         return compare(s, ufunc, loop, a, b);
     if ((op == BK_POW_F || op == BK_POW_D) && b->shape.rank == 0 && loop != BK_FLOAT16)
         op = op == BK_POW_F ? BK_POWSCALAR_F : BK_POWSCALAR_D;
-    bq_node *result = bq_apply(s, op, a, b);
+    bq_node *result = bq_apply(s, op, a, ufunc < BQ_NEGATIVE ? b : NULL);
     if (op == BK_POW_I && bq_dtype_family(loop) == BQ_SIGNED && bq_size(&result->shape) > 0)
         bq_expect_within(s, bq_apply(s, BK_MIN_I, b, bq_int64(s, 0)), 1,
                          "Integers to negative integer powers are not allowed.");
@@ -200,10 +200,10 @@ bq_node *bq_elementwise(bq_state *s, bq_ufunc ufunc, const bq_value *given, cons
     }
     loop = choose_loop(s, ufunc, loop, forced);
     bq_node *a = bq_to_typed(s, &operands[0], loop);
-    bq_node *b = count == 2 ? bq_to_typed(s, &operands[1], loop) : NULL;
+    bq_node *b = count == 2 ? bq_to_typed(s, &operands[1], loop) : a;
     if (output != NULL) {
         bq_require_cast(s, loop, output->dtype, false);
-        if (b != NULL && !bq_broadcasts_to(&b->shape, &output->shape))
+        if (!bq_broadcasts_to(&b->shape, &output->shape))
             bq_fail(s, BQ_VALUE_ERROR, "an operand of shape %s cannot update an array of shape %s",
                     bq_format_shape(s, &b->shape), bq_format_shape(s, &output->shape));
     }
