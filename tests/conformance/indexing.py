@@ -36,7 +36,7 @@ def bound(index, length, bounds):
         wide = np.clip(wide, 0, length - 1)
     elif bounds == "skip":
         wide = np.where((wide >= 0) & (wide < length), wide, length)
-    return np.asarray(np.minimum(wide, INT64_MAX))
+    return np.asarray(np.minimum(wide, INT64_MAX), np.int64)
 
 
 def _axes_taken(item):
@@ -87,5 +87,6 @@ def written(array, key, bounds, change):
 def store(put, value, dtype):
     """Calls put(value), which NumPy may refuse, and then again if floats had to saturate."""
     put(value.copy() if isinstance(value, np.ndarray) else value)
-    if dtype.kind in "iu" and np.asarray(value).dtype in INEXACT:
+    # NumPy converts a list an item at a time, and refuses one that does not fit.
+    if dtype.kind in "iu" and not isinstance(value, list) and np.asarray(value).dtype in INEXACT:
         put(cast(value, dtype))

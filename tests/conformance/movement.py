@@ -14,13 +14,13 @@ from .rounding import Unspecified, admits
 
 
 def _indices(indices, mode, bounds):
-    """An explicit mode wins over the request's bounds, and acts on single integers too."""
+    """take and put make an index array of whatever they get. A mode wins over the bounds."""
     if mode not in (None, "raise", "wrap", "clip"):
         raise ValueError("no such mode")
-    if mode is not None and np.asarray(indices).dtype.kind in "biu":
-        indices = np.asarray(indices)
-        indices = indices.astype(np.intp) if indices.dtype == bool else indices
-    return indices, mode or bounds
+    array = np.asarray(indices)
+    if array.dtype == bool or (array.dtype.kind == "f" and not hasattr(indices, "dtype")):
+        array = np.array(indices, np.intp)
+    return array, mode or bounds
 
 
 def _along(array, axis):
@@ -57,6 +57,8 @@ def put(bounds, array, indices, values, mode=None):
 
 
 def put_along_axis(bounds, array, indices, values, axis):
+    if axis is None and not array.flags.c_contiguous:
+        raise ValueError("the target is a copy")
     source, axis = _along(array, axis)
     work, inner, indices = _bounded(source, axis, indices, bounds)
     indexing.store(lambda v: np.put_along_axis(work, indices, v, axis), values, array.dtype)

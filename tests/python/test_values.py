@@ -136,6 +136,7 @@ def test_results_stay_valid(shared_daemon, size):
     assert np.array_equal(second, x[::-1])
 
 
+@pytest.mark.filterwarnings("ignore:sys._clear_type_cache")
 def test_calls_leak_no_references(db):
     large = np.zeros(2**22, np.uint8)
 
@@ -145,15 +146,18 @@ def test_calls_leak_no_references(db):
             with pytest.raises(bulkhead.Error):
                 db.query("x[:3][bad]", x=large, bad=bad)
         db.list(), db.status()
-        gc.collect(0)
+
+    def held():
+        gc.collect()
+        sys._clear_type_cache()  # It keeps the names of attributes that were looked up.
+        return sys.getrefcount(large), sys.getallocatedblocks()
 
     calls()
-    references, blocks = sys.getrefcount(large), sys.getallocatedblocks()
+    references, blocks = held()
     for _ in range(100):
         calls()
-    gc.collect()
-    assert sys.getrefcount(large) == references
-    assert sys.getallocatedblocks() - blocks < 50
+    assert held()[0] == references
+    assert held()[1] - blocks < 50
 
 
 @pytest.mark.parametrize(
