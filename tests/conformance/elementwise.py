@@ -34,7 +34,10 @@ def _on_numbers(op, *numbers):
             raise OverflowError("beyond 64 bits")  # Python would take for ever to get there.
     if op is operator.invert and isinstance(numbers[0], bool):
         return ~int(numbers[0])
-    return within_64_bits(op(*numbers))
+    result = within_64_bits(op(*numbers))
+    if op is operator.pow and isinstance(result, complex):
+        raise rounding.Unspecified  # Its last bits are free, and a Python number has no bounds.
+    return result
 
 
 def _complex_product(value, a, b):

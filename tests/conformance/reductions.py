@@ -57,7 +57,6 @@ def plain(function):
 def reduceat(x, offsets, axis=0, dtype=None):
     terms = _terms(x, dtype)
     require_real(x, terms)
-    offsets = indexing.bound(offsets, 0, "raise")
     value = np.add.reduceat(terms, offsets, axis, dtype)
     return summed(value, terms, lambda t: np.add.reduceat(t, offsets, axis))
 
@@ -99,8 +98,6 @@ def at(ufunc, array, key, values, bounds):
     """What array holds after ufunc.at(array, key, values)."""
     if ufunc is not np.add:
         require_real(array, values)
-    elif array.dtype != BFLOAT16:
-        require_real(values, allow_complex=True)
     # Values are cast as += casts them.
     weak = type(values) in NUMBERS
     nothing = np.zeros(0, array.dtype)
