@@ -47,7 +47,8 @@ static bk_status refuse(const bk_pool *pool, int64_t size) {
                    size, pool->held, pool->limit);
 }
 
-bk_status bk_pool_take(bk_pool *pool, int64_t size, void **out) {
+bk_status bk_scratch(bk_device *device, int64_t size, void **out) {
+    bk_pool *pool = bk_pool_of(device);
     if (size > pool->limit || size > INT64_MAX / 2)
         return refuse(pool, size);
     size = bk_divide_up(bk_max(size, 1), ALIGNMENT) * ALIGNMENT;
@@ -83,14 +84,24 @@ bk_status bk_pool_take(bk_pool *pool, int64_t size, void **out) {
     return BK_OK;
 }
 
-void bk_pool_give(bk_pool *pool, void *data) {
-    if (data == NULL)
+void bk_scratch_free(bk_device *device, void *scratch) {
+    bk_pool *pool = bk_pool_of(device);
+    if (scratch == NULL)
         return;
     bk_block **link = &pool->busy;
-    while ((*link)->data != data)
+    while ((*link)->data != scratch)
         link = &(*link)->next;
     move(link, &pool->idle);
     bk_pool_trim(pool, pool->limit);
+}
+
+void bk_scratch_limit(bk_device *device, int64_t size) {
+    bk_pool_of(device)->limit = size;
+    bk_pool_trim(bk_pool_of(device), size);
+}
+
+int64_t bk_scratch_held(const bk_device *device) {
+    return bk_pool_of(device)->held;
 }
 
 void bk_pool_clear(bk_pool *pool) {

@@ -68,8 +68,8 @@ typedef struct {
     bk_block *busy, *idle; /* The most recent first. */
 } bk_pool;
 
-bk_status bk_pool_take(bk_pool *pool, int64_t size, void **out);
-void bk_pool_give(bk_pool *pool, void *data); /* Accepts NULL. */
+/* Each back end defines this, and the pool implements the bk_scratch functions on it. */
+bk_pool *bk_pool_of(const bk_device *device);
 /* Releases idle blocks, the oldest first, until at most size is held or none is left. */
 void bk_pool_trim(bk_pool *pool, int64_t size);
 void bk_pool_clear(bk_pool *pool); /* Releases the busy blocks too. */

@@ -109,21 +109,8 @@ bk_status bk_probe(bk_device *device) {
     return bk_probe_with(device, answer, answer);
 }
 
-bk_status bk_scratch(bk_device *device, int64_t size, void **out) {
-    return bk_pool_take(&device->pool, size, out);
-}
-
-void bk_scratch_free(bk_device *device, void *scratch) {
-    bk_pool_give(&device->pool, scratch);
-}
-
-void bk_scratch_limit(bk_device *device, int64_t size) {
-    device->pool.limit = size;
-    bk_pool_trim(&device->pool, size);
-}
-
-int64_t bk_scratch_held(const bk_device *device) {
-    return device->pool.held;
+bk_pool *bk_pool_of(const bk_device *device) {
+    return (bk_pool *)&device->pool;
 }
 
 static void take_jobs(cpu_thread *thread, const bk_program *program, int64_t *taken, int64_t count,

@@ -1,6 +1,9 @@
 #include "tests/kernels/harness.h"
 
+#include <ftw.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
 
 bk_device *device;
 bk_counters counters;
@@ -116,4 +119,62 @@ int add_select(bk_program *program, int which, int yes, int no) {
 
 bk_task map_task(const bk_program *program, bk_operand output) {
     return (bk_task){.kind = BK_MAP, .map = {program, output, BK_NONE}};
+}
+
+bk_task sum_task(bk_program *program, int kept, void *output) {
+    if (program->steps[program->value].type == BK_CLASS_F)
+        add_apply(program, BK_F_TO_D, program->value, program->value);
+    return (bk_task){.kind = BK_REDUCE,
+                     .reduce = {program, kept, BK_ADD_D, .dtype = BK_FLOAT64, .output = output}};
+}
+
+void fill_random(void *data, bk_dtype dtype, int64_t count, int64_t limit) {
+    bk_program program = {.rank = 1, .shape = {count}};
+    int x = add_position(&program, (bk_operand){.stride = {1}});
+    for (int round = 0; round < 2; round++) {
+        x = add_with_integer(&program, BK_MUL_I, x, 0x5851f42d4c957f2d);
+        x = add_apply(&program, BK_XOR_I, x, add_with_integer(&program, BK_SHR_U, x, 31));
+    }
+    if (bk_dtype_class(dtype) == BK_CLASS_I) {
+        add_with_integer(&program, BK_MOD_U, x, limit);
+    } else {
+        x = add_apply(&program, BK_U_TO_D, x, x);
+        x = add_apply(&program, BK_MUL_D, x,
+                      add_constant(&program, BK_CLASS_D, (bk_cell){.D = 0x1p-64}));
+        if (dtype != BK_FLOAT64)
+            add_apply(&program, BK_D_TO_F, x, x);
+    }
+    run(map_task(&program, (bk_operand){data, dtype, {1}}));
+}
+
+int64_t read_integer(const void *data, bk_dtype dtype, int64_t at) {
+    bk_cell element = {0};
+    copy(&element, (const char *)data + at * bk_dtype_size(dtype), bk_dtype_size(dtype));
+    assert_false(finish());
+    return bk_load(dtype, &element, 0).I;
+}
+
+double seconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+int make_directory(void **state) {
+    char *path = strdup("/tmp/bulkhead-kernels-XXXXXX");
+    *state = path;
+    return path != NULL && mkdtemp(path) != NULL ? 0 : -1;
+}
+
+static int remove_entry(const char *path, const struct stat *file, int kind, struct FTW *place) {
+    (void)file;
+    (void)kind;
+    (void)place;
+    return remove(path);
+}
+
+int remove_directory(void **state) {
+    const int result = nftw(*state, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+    free(*state);
+    return result;
 }

@@ -40,6 +40,16 @@ int add_with_integer(bk_program *program, bk_op op, int a, int64_t b);
 int add_select(bk_program *program, int which, int yes, int no);
 
 bk_task map_task(const bk_program *program, bk_operand output);
+/* Sums the program's value, a float32 or float64, into float64s. */
+bk_task sum_task(bk_program *program, int kept, void *output);
+/* Sets dense elements to pseudo-random values: integers in [0, limit), or floats in [0, 1). */
+void fill_random(void *data, bk_dtype dtype, int64_t count, int64_t limit);
+int64_t read_integer(const void *data, bk_dtype dtype, int64_t at);
+double seconds(void);
+
+/* A cmocka test's setup and teardown. Its state is the path of an empty directory. */
+int make_directory(void **state);
+int remove_directory(void **state);
 
 typedef struct {
     const char *name;

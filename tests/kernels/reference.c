@@ -116,7 +116,10 @@ static void reduce(const bk_reduce *task) {
 static void scatter(const bk_scatter *task) {
     const bk_region *target = &task->target;
     const bk_operand *base = &target->base;
-    const int64_t span = target->highest - target->lowest + 1;
+    int64_t span = 1;
+    for (int64_t row = 0; row < target->rows; row++)
+        if (target->offsets[row] != BK_MISSING)
+            span = bk_max(span, target->offsets[row] - target->lowest + 1);
     bk_cell *carried = calloc(span, sizeof *carried);
     int64_t *carried_for = calloc(span, sizeof *carried_for); /* 1 + the element of the row. */
     if (carried == NULL || carried_for == NULL)

@@ -147,6 +147,22 @@ static void test_maps(void **state) {
     }
 }
 
+static void test_transpositions(void **state) {
+    (void)state;
+    for (seed = 0; seed < 12; seed++) {
+        start_trial(seed);
+        const int64_t rows = PICK(32, 96, 100), columns = PICK(32, 64, 160, 70);
+        const bk_dtype dtype = PICK(BK_UINT8, BK_UINT32, BK_UINT64);
+        bk_program program = {.rank = 3, .shape = {2, rows, columns}};
+        const int64_t plane = rows * columns;
+        add_load(&program, (bk_operand){random_elements(dtype, 2 * plane), dtype, {plane, 1, rows}},
+                 BK_NONE);
+        const comparison how = {dtype, arena_used, 0, false};
+        const bk_operand output = {random_elements(dtype, 2 * plane), dtype, {plane, columns, 1}};
+        check(map_task(&program, output), how);
+    }
+}
+
 static void test_rows(void **state) {
     EACH_TRIAL {
         const bk_dtype dtype = PICK(BK_UINT8, BK_UINT16, BK_UINT32, BK_UINT64, BK_COMPLEX128);
@@ -292,7 +308,7 @@ static void test_scatters(void **state) {
         const int64_t stride = target->base.stride[0];
         bk_move_entry(target->base.stride, 0, target->rank);
         target->lowest = bk_min(0, (distinct - 1) * stride);
-        target->highest = bk_max(0, (distinct - 1) * stride);
+        target->highest = one_in(5) ? 1LL << 45 : bk_max(0, (distinct - 1) * stride);
         const bool skewed = one_in(2), gaps = one_in(3);
         for (int64_t row = 0; row < rows; row++)
             offsets[row] =
@@ -358,9 +374,10 @@ int main(int argc, char **argv) {
     if (argc > 3)
         cmocka_set_test_filter(argv[3]);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_every_op), cmocka_unit_test(test_maps),
-        cmocka_unit_test(test_rows),     cmocka_unit_test(test_reductions),
-        cmocka_unit_test(test_scatters), cmocka_unit_test(test_selections),
+        cmocka_unit_test(test_every_op),       cmocka_unit_test(test_maps),
+        cmocka_unit_test(test_rows),           cmocka_unit_test(test_reductions),
+        cmocka_unit_test(test_scatters),       cmocka_unit_test(test_selections),
+        cmocka_unit_test(test_transpositions),
     };
     return cmocka_run_group_tests(tests, set_up, close_device);
 }

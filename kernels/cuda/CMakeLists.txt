@@ -1,0 +1,30 @@
+find_package(Threads REQUIRED)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+
+# From a program to a cubin. It needs no GPU, so it is tested everywhere.
+add_library(kernels-compiler STATIC cache.c compile.c generate.c signature.c)
+target_link_libraries(kernels-compiler PRIVATE kernels-support CUDA::nvrtc PkgConfig::xxhash)
+cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH kernels)
+set(embedded ops.h types.h scalar.h cuda/launch.h cuda/common.cuh cuda/skeletons.cuh)
+list(TRANSFORM embedded PREPEND ${kernels}/)
+set_source_files_properties(generate.c PROPERTIES OBJECT_DEPENDS "${embedded}"
+                            COMPILE_DEFINITIONS KERNELS_SOURCE_DIR="${kernels}")
+
+# All but the tier policy. The runtime is static, and looks for the driver only when it is used.
+add_library(kernels-gpu OBJECT device.c memory.c programs.c tiers.c
+                               drill.cu interpreter.cu rows.cu scatter.cu selection.cu sort.cu)
+target_link_libraries(kernels-gpu PUBLIC kernels-compiler kernels-support CUDA::cudart_static
+                                         Threads::Threads)
+target_compile_features(kernels-gpu PRIVATE cuda_std_17)
+target_compile_options(kernels-gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>)
+if(BULKHEAD_WERROR)
+  target_compile_options(kernels-gpu PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
+endif()
+
+add_library(kernels-cuda STATIC policy.c)
+target_link_libraries(kernels-cuda PRIVATE kernels-gpu)
+
+if(BULKHEAD_TESTS)
+  add_library(kernels-cuda-eager STATIC ${PROJECT_SOURCE_DIR}/tests/kernels/eager.c)
+  target_link_libraries(kernels-cuda-eager PRIVATE kernels-gpu)
+endif()

@@ -1,0 +1,48 @@
+/* From a program to machine code. Nothing here needs a GPU. */
+#ifndef BULKHEAD_KERNELS_CUDA_COMPILER_H
+#define BULKHEAD_KERNELS_CUDA_COMPILER_H
+
+#include <stddef.h>
+
+#include "kernels/support.h"
+
+typedef struct {
+    uint8_t kind, type, a, b, c, operand;
+    uint8_t op, convert, bounds, is_unsigned;
+    uint8_t dtype;
+    bool varies;    /* From lane to lane. */
+    bool is_vector; /* One aligned load fetches every lane. */
+} gpu_step;
+
+/* All that generated code depends on. The generator sees nothing else, so equal signatures can
+ * share a kernel. It has no padding, and what does not apply is zero. */
+typedef struct {
+    uint8_t kind; /* BK_MAP, BK_REDUCE or BK_PACK */
+    uint8_t rank, lanes, unroll;
+    bool wide; /* Points are numbered in 64 bits. */
+    uint8_t value, dtype;
+    uint8_t offset; /* Of a map. */
+    bool across;    /* This and the next three are a reduction's. */
+    uint8_t op, finish_count, finish[BK_MAX_CHAIN];
+    uint8_t step_count;
+    gpu_step steps[BK_MAX_STEPS];
+} gpu_signature;
+
+/* program is the task's, with the axis that lanes lie along moved last. For a reduction, lanes do
+ * not depend on addresses, since they decide the order of the fold. */
+void gpu_sign(const bk_task *task, const bk_program *program, bool across, gpu_signature *out);
+
+/* Self-contained source of a kernel called "generated". The caller frees it. NULL if no memory. */
+char *gpu_generate(const gpu_signature *signature);
+
+/* A cubin that the caller frees. architecture is 90 for sm_90, and cache_dir may be NULL. */
+bk_status gpu_compile(const gpu_signature *signature, int architecture, const char *cache_dir,
+                      bk_counters *counters, void **cubin);
+
+/* Files of bytes, found by the whole text of their key. A cache only saves time, so a failure of
+ * any kind is a miss. Several processes may share a directory. */
+enum { GPU_CACHE_SIZE = 128 << 20 };
+void *gpu_cache_find(const char *directory, const char *key); /* The caller frees it. */
+void gpu_cache_add(const char *directory, const char *key, const void *data, size_t size);
+
+#endif

@@ -1,0 +1,181 @@
+/* A GPU as a device: its context, its errors, launching and waiting. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "kernels/cuda/tiers.h"
+
+enum {
+    SPIN_NS = 5000000, /* After this, a nap adds little to the wait. */
+    NAP_NS = 50000,
+};
+
+static bk_status name_error(bk_status status, cudaError_t error, const char *action) {
+    return bk_fail(status, "%s: %s (cannot %s)", cudaGetErrorName(error), cudaGetErrorString(error),
+                   action);
+}
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static cudaError_t poll_stream(bk_device *device) {
+    const int64_t start = now();
+    uint32_t pulse = device->page->signals.pulse;
+    cudaError_t error;
+    while ((error = cudaStreamQuery(device->stream)) == cudaErrorNotReady) {
+        if (pulse != device->page->signals.pulse) {
+            pulse = device->page->signals.pulse;
+            bk_count(&device->counters->progress);
+        }
+        if (now() - start > SPIN_NS)
+            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+    }
+    bk_count(&device->counters->progress);
+    return error;
+}
+
+bk_status gpu_check(bk_device *device, int result, const char *action) {
+    if (result == cudaSuccess)
+        return BK_OK;
+    cudaGetLastError(); /* CUB would take it for one of its own. */
+    const cudaError_t lasting = poll_stream(device);
+    if (lasting != cudaSuccess)
+        return name_error(BK_LOST, lasting, action);
+    return name_error(result == cudaErrorMemoryAllocation ? BK_NO_MEMORY : BK_FAILED, result,
+                      action);
+}
+
+bk_status gpu_drain(bk_device *device) {
+    return gpu_check(device, poll_stream(device), "finish a kernel");
+}
+
+bk_status gpu_launch(bk_device *device, const void *kernel, int64_t blocks, const void *parameter) {
+    if (blocks == 0)
+        return BK_OK;
+    if (blocks > INT32_MAX)
+        return bk_fail(BK_FAILED, "%" PRId64 " blocks of threads are too many for a GPU", blocks);
+    bk_count(&device->counters->launches);
+    void *parameters[] = {(void *)parameter};
+    return gpu_check(device,
+                     cudaLaunchKernel(kernel, (dim3){(unsigned)blocks, 1, 1},
+                                      (dim3){GPU_BLOCK, 1, 1}, parameters, 0, device->stream),
+                     "start a kernel");
+}
+
+static int attribute(const bk_device *device, enum cudaDeviceAttr which) {
+    int value = 0;
+    cudaDeviceGetAttribute(&value, which, device->ordinal);
+    return value;
+}
+
+static bk_status start(bk_device *device, const bk_options *options) {
+    /* MPS would share this process's faults with others. It is joined through this directory. */
+    setenv("CUDA_MPS_PIPE_DIRECTORY", "/nonexistent", 1);
+    setenv("CUDA_MODULE_LOADING", "EAGER", 1);
+    int version = 0;
+    if (cudaDriverGetVersion(&version) == cudaSuccess && version == 0)
+        return bk_fail(BK_FAILED, "cudaErrorInsufficientDriver: no NVIDIA driver is installed");
+    cudaError_t error = cudaSetDevice(device->ordinal);
+    if (error == cudaSuccess)
+        error = cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking);
+    if (error == cudaSuccess)
+        error = cudaHostAlloc((void **)&device->page, sizeof *device->page, cudaHostAllocMapped);
+    if (error != cudaSuccess)
+        return name_error(error == cudaErrorMemoryAllocation ? BK_NO_MEMORY : BK_FAILED, error,
+                          "open the GPU");
+    *device->page = (gpu_page){0};
+    device->multiprocessors = attribute(device, cudaDevAttrMultiProcessorCount);
+    bk_status status = gpu_open_memory(device);
+    if (status == BK_OK)
+        status = gpu_open_tiers(device, options,
+                                10 * attribute(device, cudaDevAttrComputeCapabilityMajor) +
+                                    attribute(device, cudaDevAttrComputeCapabilityMinor));
+    return status != BK_OK ? status : bk_probe(device);
+}
+
+bk_status bk_open(const bk_options *options, bk_device **out) {
+    bk_device *device = malloc(sizeof *device);
+    if (device == NULL)
+        return bk_fail(BK_NO_MEMORY, "out of host memory");
+    bk_counters uncounted = {0}; /* Starting is not work that anyone asked for. */
+    *device = (bk_device){.counters = &uncounted, .ordinal = options->ordinal};
+    const bk_status status = start(device, options);
+    device->counters = options->counters;
+    if (status == BK_OK)
+        *out = device;
+    else
+        bk_close(device);
+    return status;
+}
+
+void bk_close(bk_device *device) {
+    if (device == NULL)
+        return;
+    gpu_close_tiers(device);
+    bk_pool_clear(&device->pool);
+    if (device->stream != NULL) {
+        cudaStreamSynchronize(device->stream);
+        cudaStreamDestroy(device->stream);
+    }
+    if (device->page != NULL)
+        cudaFreeHost(device->page);
+    free(device);
+}
+
+bk_status bk_describe(bk_device *device, bk_info *out) {
+    struct cudaDeviceProp properties;
+    size_t available = 0, total = 0;
+    int version = 0;
+    cudaError_t error = cudaGetDeviceProperties(&properties, device->ordinal);
+    if (error == cudaSuccess)
+        error = cudaMemGetInfo(&available, &total);
+    if (error == cudaSuccess)
+        error = cudaDriverGetVersion(&version);
+    if (error != cudaSuccess)
+        return gpu_check(device, error, "describe the GPU");
+    *out = (bk_info){.total = (int64_t)total,
+                     .available = (int64_t)available,
+                     .granularity = device->granularity};
+    snprintf(out->device, sizeof out->device, "cuda:%d", device->ordinal);
+    snprintf(out->model, sizeof out->model, "%.127s", properties.name);
+    snprintf(out->driver, sizeof out->driver, "CUDA %d.%d", version / 1000, version % 1000 / 10);
+    return BK_OK;
+}
+
+bk_status bk_probe(bk_device *device) {
+    return bk_probe_with(device, device->page->probe, device->page->probe);
+}
+
+bk_pool *bk_pool_of(const bk_device *device) {
+    return (bk_pool *)&device->pool;
+}
+
+bk_status bk_run(bk_device *device, const bk_task *task) {
+    bk_count(&device->counters->progress);
+    switch (task->kind) {
+    case BK_COPY:
+        return gpu_copy(device, &task->copy);
+    case BK_MAP:
+        return gpu_map(device, &task->map);
+    case BK_REDUCE:
+        return gpu_reduce(device, &task->reduce);
+    case BK_SCATTER:
+        return gpu_scatter(device, &task->scatter);
+    case BK_PACK:
+        return gpu_pack(device, &task->pack);
+    case BK_UNPACK:
+        return gpu_unpack(device, &task->unpack);
+    }
+    abort();
+}
+
+bk_status bk_wait(bk_device *device, bool *bad_index) {
+    const bk_status status = gpu_drain(device);
+    *bad_index = device->page->signals.bad_index != 0;
+    device->page->signals.bad_index = 0;
+    return status;
+}

@@ -1,0 +1,187 @@
+/* Writes a signature as the program of a skeleton. Step s is the array vS, with an entry for each
+ * lane if it varies and one entry if not. No text of a user's reaches the source. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "kernels/cuda/compiler.h"
+
+/* NVRTC has no headers, so ours are carried as text. */
+#define EMBED(file) ".incbin \"" KERNELS_SOURCE_DIR "/" file "\"\n"
+/* clang-format off */
+__asm__(".pushsection .rodata\n"
+        "gpu_headers:\n"
+        EMBED("ops.h") EMBED("types.h") EMBED("scalar.h")
+        EMBED("cuda/launch.h") EMBED("cuda/common.cuh") EMBED("cuda/skeletons.cuh")
+        ".byte 0\n"
+        ".popsection");
+/* clang-format on */
+extern const char gpu_headers[] __attribute__((visibility("hidden")));
+
+static const char integer_types[] =
+    "typedef signed char int8_t; typedef unsigned char uint8_t;\n"
+    "typedef short int16_t; typedef unsigned short uint16_t;\n"
+    "typedef int int32_t; typedef unsigned uint32_t;\n"
+    "typedef long long int64_t; typedef unsigned long long uint64_t;\n";
+
+#define NAME(name, ...) #name,
+#define TYPE(name, text, type, cls) #type,
+static const char *const op_names[] = {BK_OPS(NAME)};
+static const char *const dtype_names[] = {BK_DTYPES(NAME)};
+static const char *const dtype_types[] = {BK_DTYPES(TYPE)};
+static const char class_names[] = "IFDCZ";
+
+typedef struct {
+    char text[16];
+} name;
+
+/* A step's value in lane i. No step is the offset 0. */
+static name use(const gpu_signature *signature, int s) {
+    name made = {"0"};
+    if (s != BK_NONE)
+        snprintf(made.text, sizeof made.text, "v%d[%c]", s, signature->steps[s].varies ? 'i' : '0');
+    return made;
+}
+
+/* BK_SAME keeps any class, though it is listed for one. */
+static void open_call(FILE *out, int op) {
+    if (op == BK_SAME)
+        fputs("first_of(", out);
+    else
+        fprintf(out, "bk_op_%s(", op_names[op]);
+}
+
+static void write_step(FILE *out, const gpu_signature *signature, int s) {
+    const gpu_step *step = &signature->steps[s];
+    const name a = use(signature, step->a), b = use(signature, step->b);
+    const char *lanes = step->varies ? "N" : "1";
+    const char *dtype = dtype_names[step->dtype], *type = dtype_types[step->dtype];
+    const int o = step->operand;
+    if (step->kind == BK_LOAD && step->is_vector)
+        fprintf(out, "    const auto r%d = fetch<%s, %s>(operands[%d], p.in(operands[%d]), %s);\n",
+                s, type, lanes, o, o, a.text);
+    fprintf(out, "    bk_%c v%d[%s];\n    GPU_EACH(i, %s) v%d[i] = ", class_names[step->type], s,
+            lanes, lanes, s);
+    switch ((bk_step_kind)step->kind) {
+    case BK_CONSTANT:
+        fprintf(out, "steps[%d].constant.%c", s, class_names[step->type]);
+        break;
+    case BK_POSITION:
+        fprintf(out, "p.in(operands[%d], i)", o);
+        break;
+    case BK_LOAD:
+        if (step->is_vector)
+            fprintf(out, "bk_decode_%s(r%d.lanes[i])", dtype, s);
+        else
+            fprintf(out,
+                    "bk_decode_%s(fetch<%s, 1>(operands[%d], p.in(operands[%d], i), %s).lanes[0])",
+                    dtype, type, o, o, a.text);
+        break;
+    case BK_INDEX:
+        fprintf(out, "index_step(steps[%d], %d, %d, %s, %s, out.bad_index)", s, step->bounds,
+                step->is_unsigned, a.text, b.text);
+        break;
+    case BK_SEARCH:
+        fprintf(out,
+                "search_step(steps[%d], [&](int64_t at) {\n"
+                "      const auto key = bk_decode_%s(fetch<%s, 1>(operands[%d], at).lanes[0]);\n"
+                "      return ",
+                s, dtype, type, o);
+        open_call(out, step->op);
+        open_call(out, step->convert);
+        fprintf(out, "key, key), %s) != 0;\n    })", a.text);
+        break;
+    case BK_SELECT:
+        fprintf(out, "%s != 0 ? %s : %s", a.text, b.text, use(signature, step->c).text);
+        break;
+    case BK_APPLY:
+        open_call(out, step->op);
+        fprintf(out, "%s, %s)", a.text, b.text);
+        break;
+    }
+    fputs(";\n", out);
+}
+
+static void write_evaluate(FILE *out, const gpu_signature *signature) {
+    fprintf(out,
+            "  template <int N>\n"
+            "  static GPU_INLINE Result<Value, N> evaluate(const gpu_job &job, Index point) {\n"
+            "    const bk_step *steps = job.program.steps;\n"
+            "    const bk_operand *operands = job.program.operands;\n"
+            "    const Point<Index, %d> p(job, point);\n"
+            "    Result<Value, N> out = {};\n",
+            signature->rank);
+    for (int s = 0; s < signature->step_count; s++)
+        write_step(out, signature, s);
+    fprintf(out, "    GPU_EACH(i, N) out.values[i] = %s;\n", use(signature, signature->value).text);
+    if (signature->kind == BK_MAP)
+        fprintf(out, "    out.at = moved(p.in(job.map.output), %s);\n",
+                use(signature, signature->offset).text);
+    fputs("    return out;\n  }\n", out);
+}
+
+static void write_store(FILE *out, const gpu_signature *signature) {
+    fprintf(out,
+            "  template <int N>\n"
+            "  static GPU_INLINE void store(const gpu_job &job, const Result<Value, N> &result) {\n"
+            "    Vector<%s, N> vector;\n"
+            "    GPU_EACH(i, N) vector.lanes[i] = bk_encode_%s(result.values[i]);\n"
+            "    put(job.map.output.data, result.at, vector);\n"
+            "  }\n",
+            dtype_types[signature->dtype], dtype_names[signature->dtype]);
+}
+
+static void write_fold(FILE *out, const gpu_signature *signature) {
+    fprintf(out,
+            "  static constexpr int OUTPUTS = %d;\n"
+            "  static GPU_INLINE bool across(const gpu_job &) { return %d; }\n"
+            "  static GPU_INLINE int run(const gpu_job &) { return LANES / OUTPUTS; }\n"
+            "  static GPU_INLINE Value fold(const gpu_job &, Value a, Value b) {\n"
+            "    return bk_op_%s(a, b);\n"
+            "  }\n"
+            "  static GPU_INLINE void finish(const gpu_job &job, int64_t at, Value t0) {\n",
+            signature->across ? signature->lanes : 1, signature->across, op_names[signature->op]);
+    for (int i = 0; i < signature->finish_count; i++) {
+        fprintf(out, "    const auto t%d = ", i + 1);
+        open_call(out, signature->finish[i]);
+        fprintf(out, "t%d, t%d);\n", i, i);
+    }
+    fprintf(out, "    static_cast<%s *>(job.fold.task.output)[at] = bk_encode_%s(t%d);\n  }\n",
+            dtype_types[signature->dtype], dtype_names[signature->dtype], signature->finish_count);
+}
+
+char *gpu_generate(const gpu_signature *signature) {
+    char *source = NULL;
+    size_t size;
+    FILE *out = open_memstream(&source, &size);
+    if (out == NULL)
+        return NULL;
+    fprintf(out,
+            "%s%s\n"
+            "struct Generated {\n"
+            "  using Index = uint%d_t;\n"
+            "  using Value = bk_%c;\n"
+            "  static constexpr int LANES = %d, UNROLL = %d;\n"
+            "  static constexpr bool ONE_AXIS = %d;\n",
+            integer_types, gpu_headers, signature->wide ? 64 : 32,
+            class_names[signature->steps[signature->value].type], signature->lanes,
+            signature->unroll, signature->rank == 1);
+    write_evaluate(out, signature);
+    const char *skeleton = "pack";
+    if (signature->kind == BK_MAP) {
+        write_store(out, signature);
+        skeleton = "map";
+    } else if (signature->kind == BK_REDUCE) {
+        write_fold(out, signature);
+        skeleton = "reduce";
+    }
+    fprintf(
+        out,
+        "};\n\nextern \"C\" GPU_KERNEL(generated, gpu_job job) {\n  run_%s<Generated>(job);\n}\n",
+        skeleton);
+    const bool failed = ferror(out);
+    if (fclose(out) != 0 || failed) {
+        free(source);
+        return NULL;
+    }
+    return source;
+}

@@ -1,0 +1,83 @@
+/* What the files of the CUDA back end share. All work goes to one stream. */
+#ifndef BULKHEAD_KERNELS_CUDA_GPU_H
+#define BULKHEAD_KERNELS_CUDA_GPU_H
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/cuda/launch.h"
+#include "kernels/support.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct gpu_tiers gpu_tiers;
+
+/* Pinned, and at the same address for kernels. */
+typedef struct {
+    gpu_signals signals;
+    int64_t probe[BK_PROBE_POINTS];
+} gpu_page;
+
+struct bk_device {
+    bk_counters *counters;
+    int ordinal, multiprocessors;
+    int64_t granularity;
+    cudaStream_t stream;
+    gpu_page *page;
+    bk_pool pool;
+    gpu_tiers *tiers;
+};
+
+/* The status that a CUDA call's result amounts to. A driver's CUresult has the same numbers. */
+bk_status gpu_check(bk_device *device, int result, const char *action);
+/* Waits for the stream, keeping progress moving. */
+bk_status gpu_drain(bk_device *device);
+/* Starts a kernel of one parameter, in blocks of GPU_BLOCK threads. No blocks is no launch. */
+bk_status gpu_launch(bk_device *device, const void *kernel, int64_t blocks, const void *parameter);
+
+/* Finds the driver's functions, and sets the granularity and the pool. */
+bk_status gpu_open_memory(bk_device *device);
+bk_status gpu_copy(bk_device *device, const bk_copy *copy);
+
+bk_status gpu_map(bk_device *device, const bk_map *map);
+bk_status gpu_reduce(bk_device *device, const bk_reduce *reduce);
+bk_status gpu_pack(bk_device *device, const bk_pack *pack);
+bk_status gpu_unpack(bk_device *device, const bk_unpack *unpack);
+bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter);
+/* Returns false, having done nothing, unless bk_match_rows holds. */
+bool gpu_gather_rows(bk_device *device, const bk_map *map, bk_status *status);
+
+/* The interpreter's kernel for BK_MAP, BK_REDUCE or BK_PACK. Its LANES and UNROLL are 1. */
+const void *gpu_interpreter(int kind);
+/* Fills fold->owners. */
+bk_status gpu_claim_chunks(bk_device *device, const gpu_fold *fold);
+gpu_selection gpu_selection_at(const void *selection, int64_t points);
+/* Completes a selection whose bits are written. */
+bk_status gpu_count_selection(bk_device *device, const gpu_selection *selection);
+
+/* Sorts pairs stably by the low bits of their keys. Both are uint64_t if wide, or else uint32_t.
+ * keys[0] and values[0] are the input and then the result; the pointers may be swapped. With no
+ * workspace it only sets *size to what is needed. */
+bk_status gpu_sort(bk_device *device, void *workspace, size_t *size, void *keys[2], void *values[2],
+                   int64_t count, int bits, bool wide);
+
+/* How many bits it takes to write n. */
+static inline int gpu_bit_length(uint64_t n) {
+    return n == 0 ? 0 : 64 - __builtin_clzll(n);
+}
+
+static inline gpu_divisor gpu_divisor_of(int64_t value) {
+    const uint32_t shift = gpu_bit_length(value - 1);
+    const uint64_t excess = ((uint64_t)1 << shift) - value;
+    const uint64_t fraction = (uint64_t)(((unsigned __int128)excess << 64) / (uint64_t)value);
+    const gpu_divisor divisor = {(uint64_t)value, fraction + 1, (uint32_t)(fraction >> 32) + 1,
+                                 shift};
+    return divisor;
+}
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,238 @@
+/* Scatters. A stable sort brings the updates of each row together, still in order. One thread then
+ * does all that happens to an element, so there are no atomics and no races, and the stores sweep
+ * through memory, which more than pays for the sort.
+ *
+ * A long run would leave that thread working alone. If values may be combined, aligned chunks that
+ * lie within one run are merged beforehand, in a tree, and the thread takes the largest it can. */
+#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/gpu.h"
+
+namespace {
+
+constexpr int FAN_BITS = 4, FAN = 1 << FAN_BITS, MOST_LEVELS = 8;
+constexpr int LONG_RUN = 128; /* Shorter ones are exactly a serial loop, even for floats. */
+
+struct Scatter {
+    bk_scatter task;
+    gpu_divisor width;
+    int size; /* Of a value. */
+    /* A key is (offset - lowest) >> shift, or `missing`, which sorts last. */
+    int shift;
+    uint64_t missing;
+    /* Words of 64 bits if wide, or else 32. A payload is the row's number, or, to spare a random
+     * read, its only value. */
+    void *keys, *payloads;
+    bool wide, inline_values;
+    /* merged[l] has a row for each FAN^l rows, valid if they share a key. Level 0 is the values. */
+    int levels, level;
+    bk_cell *merged[MOST_LEVELS + 1];
+    gpu_signals *signals;
+
+    GPU_INLINE uint64_t word(const void *words, int64_t i) const {
+        return wide ? static_cast<const uint64_t *>(words)[i]
+                    : static_cast<const uint32_t *>(words)[i];
+    }
+
+    GPU_INLINE void set_word(void *words, int64_t i, uint64_t value) const {
+        if (wide)
+            static_cast<uint64_t *>(words)[i] = value;
+        else
+            static_cast<uint32_t *>(words)[i] = uint32_t(value);
+    }
+
+    GPU_INLINE bool has_key(int64_t i, uint64_t key) const {
+        return i < task.target.rows && word(keys, i) == key;
+    }
+
+    /* Element w of the values of the ith sorted row. */
+    GPU_INLINE const void *value(int64_t i, int64_t w) const {
+        if (inline_values)
+            return static_cast<const char *>(payloads) + i * (wide ? 8 : 4);
+        return static_cast<const char *>(task.values) +
+               (int64_t(word(payloads, i)) * task.row_stride + w * task.column_stride) * size;
+    }
+
+    GPU_INLINE bk_cell load(int from_level, int64_t i, int64_t w) const {
+        return from_level == 0 ? bk_load(task.dtype, value(i, w), 0)
+                               : merged[from_level][i * width.value + w];
+    }
+
+    GPU_INLINE int64_t place(int64_t i, uint64_t key, int64_t w) const {
+        const bk_region &target = task.target;
+        const int64_t offset = shift == 0 ? target.lowest + key : target.offsets[word(payloads, i)];
+        return offset + bk_locate(target.rank, target.shape, target.base.stride, w);
+    }
+};
+
+__device__ __noinline__ bk_cell apply_any(int op, bk_cell a, bk_cell b) {
+    return bk_apply(op, a, b);
+}
+
+/* Sums are most of what scatters do, and are worth sparing the call. */
+GPU_INLINE bk_cell apply(int op, bk_cell a, bk_cell b) {
+    return op == BK_ADD_F   ? bk_apply(BK_ADD_F, a, b)
+           : op == BK_ADD_I ? bk_apply(BK_ADD_I, a, b)
+                            : apply_any(op, a, b);
+}
+
+GPU_INLINE uint64_t read_bits(const void *from, int size) {
+    return size == 4   ? *static_cast<const uint32_t *>(from)
+           : size == 8 ? *static_cast<const uint64_t *>(from)
+           : size == 2 ? *static_cast<const uint16_t *>(from)
+                       : *static_cast<const uint8_t *>(from);
+}
+
+template <class T>
+GPU_INLINE void copy_as(void *to, int64_t at, const void *from) {
+    static_cast<T *>(to)[at] = *static_cast<const T *>(from);
+}
+
+GPU_KERNEL(make_keys, Scatter s) {
+    const int64_t row = thread_number();
+    pulse_for_block(s.signals);
+    if (row >= s.task.target.rows)
+        return;
+    const int64_t offset = s.task.target.offsets[row];
+    const char *value = static_cast<const char *>(s.task.values);
+    const uint64_t payload =
+        s.inline_values ? read_bits(value + row * s.task.row_stride * s.size, s.size) : row;
+    s.set_word(s.keys, row,
+               offset == BK_MISSING ? s.missing : (offset - s.task.target.lowest) >> s.shift);
+    s.set_word(s.payloads, row, payload);
+}
+
+GPU_KERNEL(store_last, Scatter s) {
+    const int64_t i = thread_number() / s.width, w = thread_number() % s.width;
+    pulse_for_block(s.signals);
+    if (i >= s.task.target.rows)
+        return;
+    const uint64_t key = s.word(s.keys, i);
+    if (key == s.missing || s.has_key(i + 1, key))
+        return;
+    void *data = s.task.target.base.data;
+    const void *value = s.value(i, w);
+    const int64_t at = s.place(i, key, w);
+    if (s.size == 1)
+        copy_as<uint8_t>(data, at, value);
+    else if (s.size == 2)
+        copy_as<uint16_t>(data, at, value);
+    else if (s.size == 4)
+        copy_as<uint32_t>(data, at, value);
+    else if (s.size == 8)
+        copy_as<uint64_t>(data, at, value);
+    else
+        copy_as<bk_Z>(data, at, value);
+}
+
+GPU_KERNEL(merge_chunks, Scatter s) {
+    const int64_t chunk = thread_number() / s.width, w = thread_number() % s.width;
+    const int bits = s.level * FAN_BITS;
+    pulse_for_block(s.signals);
+    if (chunk >= s.task.target.rows >> bits ||
+        !s.has_key(((chunk + 1) << bits) - 1, s.word(s.keys, chunk << bits)))
+        return;
+    bk_cell total = s.load(s.level - 1, chunk * FAN, w);
+#pragma unroll 1
+    for (int i = 1; i < FAN; i++)
+        total = apply(s.task.combine, total, s.load(s.level - 1, chunk * FAN + i, w));
+    s.merged[s.level][thread_number()] = total;
+}
+
+GPU_KERNEL(fold_runs, Scatter s) {
+    const bk_operand &base = s.task.target.base;
+    const int64_t w = thread_number() % s.width;
+    int64_t i = thread_number() / s.width;
+    pulse_for_block(s.signals);
+    if (i >= s.task.target.rows)
+        return;
+    const uint64_t key = s.word(s.keys, i);
+    if (key == s.missing || (i > 0 && s.word(s.keys, i - 1) == key))
+        return;
+    const int64_t at = s.place(i, key, w);
+    const int levels = s.has_key(i + LONG_RUN, key) ? s.levels : 0;
+    bk_cell x = bk_load(base.dtype, base.data, at);
+    for (uint32_t turns = 0;; pulse_for_turn(s.signals, turns)) {
+        int level = 0;
+        for (int64_t rows = FAN;
+             level < levels && (i & (rows - 1)) == 0 && s.has_key(i + rows - 1, key); rows *= FAN)
+            level++;
+        const bk_cell y = s.load(level, i >> level * FAN_BITS, w);
+#pragma unroll 1
+        for (int op = 0; op < s.task.update.count; op++)
+            x = apply(s.task.update.ops[op], x, y);
+        i += int64_t(1) << level * FAN_BITS;
+        if (!s.has_key(i, key))
+            break;
+        if (!s.task.carry)
+            x = bk_narrow(base.dtype, x);
+    }
+    bk_store(base.dtype, base.data, at, x);
+}
+
+/* Different rows start at least a dense run apart, so these low bits of an offset say nothing. */
+int idle_bits(const bk_region &target) {
+    int64_t run = 1;
+    for (int axis = target.rank - 1; axis >= 0; axis--)
+        if (llabs(target.base.stride[axis]) == run)
+            run *= target.shape[axis];
+    return gpu_bit_length(run) - 1;
+}
+
+bk_status launch(bk_device *device, void (*kernel)(Scatter), int64_t threads, const Scatter &s) {
+    return gpu_launch(device, reinterpret_cast<const void *>(kernel),
+                      bk_divide_up(threads, GPU_BLOCK), &s);
+}
+
+int64_t aligned(int64_t size) {
+    return bk_divide_up(size, 256) * 256;
+}
+
+} // namespace
+
+bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
+    const bk_region &target = scatter->target;
+    const int64_t rows = target.rows, width = bk_points(target.shape, 0, target.rank);
+    Scatter s = {*scatter, gpu_divisor_of(width), bk_dtype_size(scatter->dtype), idle_bits(target)};
+    s.missing = (uint64_t(target.highest - target.lowest) >> s.shift) + 1;
+    s.wide = s.missing > UINT32_MAX || rows > INT32_MAX;
+    s.inline_values = width == 1 && s.size <= (s.wide ? 8 : 4);
+    s.signals = &device->page->signals;
+    const int bits = gpu_bit_length(s.missing);
+
+    int64_t cells = 0;
+    if (scatter->update.count > 0 && scatter->combine != BK_SAME && rows > LONG_RUN)
+        while (s.levels < MOST_LEVELS && rows >> (s.levels + 1) * FAN_BITS > 0)
+            cells += (rows >> ++s.levels * FAN_BITS) * width;
+    void *keys[2] = {}, *payloads[2] = {}, *scratch = nullptr;
+    size_t workspace = 0;
+    const int64_t list = aligned(rows * (s.wide ? 8 : 4));
+    bk_status status = gpu_sort(device, nullptr, &workspace, keys, payloads, rows, bits, s.wide);
+    if (status == BK_OK) /* The tree takes the place of the sort's workspace. */
+        status =
+            bk_scratch(device, 4 * list + bk_max(workspace, cells * sizeof(bk_cell)), &scratch);
+    if (status != BK_OK)
+        return status;
+    char *next = static_cast<char *>(scratch);
+    for (int i = 0; i < 2; i++, next += 2 * list) {
+        keys[i] = next;
+        payloads[i] = next + list;
+    }
+
+    s.keys = keys[0];
+    s.payloads = payloads[0];
+    status = launch(device, make_keys, rows, s);
+    if (status == BK_OK)
+        status = gpu_sort(device, next, &workspace, keys, payloads, rows, bits, s.wide);
+    s.keys = keys[0];
+    s.payloads = payloads[0];
+    for (s.level = 1; status == BK_OK && s.level <= s.levels; s.level++) {
+        const int64_t count = (rows >> s.level * FAN_BITS) * width;
+        s.merged[s.level] = reinterpret_cast<bk_cell *>(next);
+        next += count * sizeof(bk_cell);
+        status = launch(device, merge_chunks, count, s);
+    }
+    if (status == BK_OK)
+        status = launch(device, scatter->update.count ? fold_runs : store_last, rows * width, s);
+    bk_scratch_free(device, scratch);
+    return status;
+}

@@ -1,0 +1,104 @@
+/* Counting and listing the bits of a selection. Knowing how many come before each group of 1,024
+ * lets one warp list a group with no word from the others. */
+#include <cub/block/block_scan.cuh>
+#include <cub/warp/warp_scan.cuh>
+
+#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/gpu.h"
+
+namespace {
+
+constexpr int GROUP = 1024, WARPS = GPU_BLOCK / 32, HEADER = 512;
+
+/* A block counts a span. The last to finish adds up the spans. */
+GPU_KERNEL(count_bits, gpu_selection selection) {
+    using Scan = cub::BlockScan<int64_t, GPU_BLOCK, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ Scan::TempStorage storage;
+    const int64_t group = thread_number();
+    int64_t count = 0, before, total;
+    if (group < selection.groups) {
+        GPU_EACH(i, GROUP / 128) {
+            const uint4 words = reinterpret_cast<const uint4 *>(selection.bits + group * 32)[i];
+            count += __popc(words.x) + __popc(words.y) + __popc(words.z) + __popc(words.w);
+        }
+    }
+    Scan(storage).ExclusiveSum(count, before, total);
+    if (group < selection.groups)
+        selection.before_group[group] = before;
+
+    volatile int64_t *spans = selection.before_span;
+    bool is_last = false;
+    if (threadIdx.x == 0) {
+        spans[blockIdx.x] = total;
+        __threadfence();
+        is_last = atomicAdd(selection.spans_counted, 1) == gridDim.x - 1;
+        __threadfence();
+    }
+    if (!__syncthreads_or(is_last))
+        return;
+    int64_t sum = 0;
+    for (uint32_t first = 0; first < gridDim.x; first += GPU_BLOCK, sum += total) {
+        const uint32_t span = first + threadIdx.x;
+        Scan(storage).ExclusiveSum(span < gridDim.x ? spans[span] : 0, before, total);
+        if (span < gridDim.x)
+            spans[span] = sum + before;
+        __syncthreads();
+    }
+    if (threadIdx.x == 0)
+        *selection.count = sum;
+}
+
+struct Listing {
+    gpu_selection selection;
+    int64_t *positions;
+    gpu_signals *signals;
+};
+
+/* The list is gathered in shared memory first, so that its stores are coalesced. */
+GPU_KERNEL(list_bits, Listing listing) {
+    using Scan = cub::WarpScan<int>;
+    __shared__ Scan::TempStorage storage[WARPS];
+    __shared__ uint16_t lists[WARPS][GROUP];
+    const gpu_selection &selection = listing.selection;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    const int64_t group = thread_number() / 32;
+    pulse_for_block(listing.signals);
+    if (group >= selection.groups)
+        return;
+    uint32_t word = selection.bits[thread_number()];
+    int64_t *out = listing.positions + selection.before_span[group / GPU_BLOCK] +
+                   selection.before_group[group];
+    int place, count;
+    Scan(storage[warp]).ExclusiveSum(__popc(word), place, count);
+    for (; word != 0; word &= word - 1)
+        lists[warp][place++] = lane * 32 + __ffs(word) - 1;
+    __syncwarp();
+    for (int i = lane; i < count; i += 32)
+        out[i] = group * GROUP + lists[warp][i];
+}
+
+} // namespace
+
+gpu_selection gpu_selection_at(const void *selection, int64_t points) {
+    char *start = static_cast<char *>(const_cast<void *>(selection));
+    gpu_selection parts;
+    parts.groups = bk_divide_up(points, GROUP);
+    parts.count = reinterpret_cast<int64_t *>(start);
+    parts.spans_counted = reinterpret_cast<uint32_t *>(parts.count + 1);
+    parts.bits = reinterpret_cast<uint32_t *>(start + HEADER);
+    parts.before_span = reinterpret_cast<int64_t *>(parts.bits + parts.groups * 32);
+    parts.before_group = reinterpret_cast<uint32_t *>(parts.before_span + parts.groups);
+    return parts;
+}
+
+bk_status gpu_count_selection(bk_device *device, const gpu_selection *selection) {
+    return gpu_launch(device, reinterpret_cast<const void *>(count_bits),
+                      bk_divide_up(selection->groups, GPU_BLOCK), selection);
+}
+
+bk_status gpu_unpack(bk_device *device, const bk_unpack *unpack) {
+    const Listing listing = {gpu_selection_at(unpack->selection, unpack->points), unpack->positions,
+                             &device->page->signals};
+    return gpu_launch(device, reinterpret_cast<const void *>(list_bits),
+                      bk_divide_up(listing.selection.groups, WARPS), &listing);
+}

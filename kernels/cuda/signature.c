@@ -1,0 +1,111 @@
+/* Decides how generated code would walk a task, and leaves out all that may change between runs. */
+#include <string.h>
+
+#include "kernels/cuda/compiler.h"
+
+enum {
+    VECTOR_SIZE = 16,
+    MOST_OUTPUTS = 4,        /* For one thread, whose totals are 64 bits or more. */
+    NARROW_POINTS = 1 << 30, /* Leaves 32-bit numbers room to run past the end. */
+    LONG_PROGRAM = 24,       /* Steps that give a thread enough to do without unrolling. */
+};
+
+typedef struct {
+    const bk_program *program;
+    uint64_t varying;
+    int last;
+} walk;
+
+static bool varies(const walk *w, int step) {
+    return step != BK_NONE && (w->varying >> step & 1);
+}
+
+static bool is_dense(const walk *w, const bk_operand *operand, int offset) {
+    return operand->stride[w->last] == 1 && !varies(w, offset);
+}
+
+static bool is_vector(const walk *w, const bk_operand *operand, int offset, int lanes) {
+    if (!is_dense(w, operand, offset) ||
+        (uintptr_t)operand->data % (lanes * bk_dtype_size(operand->dtype)) != 0)
+        return false;
+    for (int axis = 0; axis < w->last; axis++)
+        if (operand->stride[axis] % lanes != 0)
+            return false;
+    for (; offset != BK_NONE; offset = w->program->steps[offset].b)
+        if (w->program->steps[offset].kind != BK_INDEX ||
+            w->program->steps[offset].stride % lanes != 0)
+            return false;
+    return true;
+}
+
+/* As many as make the widest dense access one vector. */
+static int count_lanes(const walk *w, const bk_task *task, bool across) {
+    const bk_program *program = w->program;
+    const bk_map *map = task->kind == BK_MAP ? &task->map : NULL;
+    int64_t widest = map != NULL ? bk_dtype_size(map->output.dtype) : 0;
+    for (int s = 0; s < program->step_count; s++) {
+        const bk_step *step = &program->steps[s];
+        if (step->kind == BK_LOAD && is_dense(w, &program->operands[step->operand], step->a))
+            widest = bk_max(widest, bk_dtype_size(program->operands[step->operand].dtype));
+    }
+    if (widest == 0 || (task->kind == BK_REDUCE && task->reduce.begin != NULL && !across))
+        return 1;
+    int lanes = (int)bk_min(VECTOR_SIZE / widest, across ? MOST_OUTPUTS : VECTOR_SIZE);
+    const int64_t length = program->shape[w->last];
+    while (lanes > 1 && (lanes > length || (program->rank > 1 && length % lanes != 0) ||
+                         (map != NULL && !is_vector(w, &map->output, map->offset, lanes))))
+        lanes /= 2;
+    return lanes;
+}
+
+static gpu_step sign_step(const walk *w, int s, int lanes) {
+    const bk_step *step = &w->program->steps[s];
+    int inputs[3];
+    const int count = bk_step_inputs(step, inputs);
+    gpu_step out = {.kind = step->kind,
+                    .type = step->type,
+                    .a = count > 0 ? inputs[0] : BK_NONE,
+                    .b = count > 1 ? inputs[1] : BK_NONE,
+                    .c = count > 2 ? inputs[2] : BK_NONE,
+                    .operand = bk_step_has_operand(step) ? step->operand : 0,
+                    .varies = lanes > 1 && varies(w, s)};
+    const bk_operand *operand = &w->program->operands[out.operand];
+    if (step->kind == BK_LOAD || step->kind == BK_SEARCH)
+        out.dtype = operand->dtype;
+    if (step->kind == BK_LOAD)
+        out.is_vector = !out.varies || is_vector(w, operand, step->a, lanes);
+    if (step->kind == BK_APPLY || step->kind == BK_SEARCH)
+        out.op = step->op;
+    if (step->kind == BK_SEARCH)
+        out.convert = step->convert;
+    if (step->kind == BK_INDEX) {
+        out.bounds = step->bounds;
+        out.is_unsigned = step->is_unsigned;
+    }
+    return out;
+}
+
+void gpu_sign(const bk_task *task, const bk_program *program, bool across, gpu_signature *out) {
+    const walk w = {program, bk_varying_steps(program, program->rank - 1), program->rank - 1};
+    const int lanes = count_lanes(&w, task, across);
+    const int unroll = task->kind == BK_REDUCE ? (lanes > 4 ? 2 : 4) : (lanes > 2 ? 2 : 4);
+    *out = (gpu_signature){.kind = task->kind,
+                           .rank = program->rank,
+                           .lanes = lanes,
+                           .unroll = program->step_count < LONG_PROGRAM ? unroll : 1,
+                           .wide = bk_points(program->shape, 0, program->rank) > NARROW_POINTS,
+                           .value = program->value,
+                           .across = across,
+                           .step_count = program->step_count};
+    if (task->kind == BK_MAP) {
+        out->dtype = task->map.output.dtype;
+        out->offset = task->map.offset;
+    } else if (task->kind == BK_REDUCE) {
+        out->dtype = task->reduce.dtype;
+        out->op = task->reduce.op;
+        out->finish_count = task->reduce.finish.count;
+        memcpy(out->finish, task->reduce.finish.ops, out->finish_count);
+    }
+    for (int s = 0; s < program->step_count; s++)
+        out->steps[s] = sign_step(&w, s, lanes);
+}
