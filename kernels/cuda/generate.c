@@ -1,5 +1,6 @@
-/* Writes a signature as the program of a skeleton. Step s is the array vS, with an entry for each
- * lane if it varies and one entry if not. No text of a user's reaches the source. */
+/* Writes a signature as the program of a skeleton. Step s is the array vS[group][lane], with only
+ * one lane if it does not vary. Each step is done for all groups before the next, so that their
+ * loads are in flight together. No text of a user's reaches the source. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -31,14 +32,15 @@ static const char *const dtype_types[] = {BK_DTYPES(TYPE)};
 static const char class_names[] = "IFDCZ";
 
 typedef struct {
-    char text[16];
+    char text[24];
 } name;
 
-/* A step's value in lane i. No step is the offset 0. */
+/* A step's value in lane i of group u. No step is the offset 0. */
 static name use(const gpu_signature *signature, int s) {
     name made = {"0"};
     if (s != BK_NONE)
-        snprintf(made.text, sizeof made.text, "v%d[%c]", s, signature->steps[s].varies ? 'i' : '0');
+        snprintf(made.text, sizeof made.text, "v%d[u][%c]", s,
+                 signature->steps[s].varies ? 'i' : '0');
     return made;
 }
 
@@ -57,27 +59,32 @@ static void write_step(FILE *out, const gpu_signature *signature, int s) {
     const char *dtype = dtype_names[step->dtype], *type = dtype_types[step->dtype];
     const int o = step->operand;
     if (step->kind == BK_LOAD && step->is_vector)
-        fprintf(out, "    const auto r%d = fetch<%s, %s>(operands[%d], p.in(operands[%d]), %s);\n",
-                s, type, lanes, o, o, a.text);
-    fprintf(out, "    bk_%c v%d[%s];\n    GPU_EACH(i, %s) v%d[i] = ", class_names[step->type], s,
+        fprintf(
+            out,
+            "    Vector<%s, %s> r%d[U];\n"
+            "    GPU_EACH(u, U) r%d[u] = fetch<%s, %s>(operands[%d], p[u].in(operands[%d]), %s);\n",
+            type, lanes, s, s, type, lanes, o, o, a.text);
+    fprintf(out,
+            "    bk_%c v%d[U][%s];\n    GPU_EACH_LANE(%s) v%d[u][i] = ", class_names[step->type], s,
             lanes, lanes, s);
     switch ((bk_step_kind)step->kind) {
     case BK_CONSTANT:
         fprintf(out, "steps[%d].constant.%c", s, class_names[step->type]);
         break;
     case BK_POSITION:
-        fprintf(out, "p.in(operands[%d], i)", o);
+        fprintf(out, "p[u].in(operands[%d], i)", o);
         break;
     case BK_LOAD:
         if (step->is_vector)
-            fprintf(out, "bk_decode_%s(r%d.lanes[i])", dtype, s);
+            fprintf(out, "bk_decode_%s(r%d[u].lanes[i])", dtype, s);
         else
-            fprintf(out,
-                    "bk_decode_%s(fetch<%s, 1>(operands[%d], p.in(operands[%d], i), %s).lanes[0])",
-                    dtype, type, o, o, a.text);
+            fprintf(
+                out,
+                "bk_decode_%s(fetch<%s, 1>(operands[%d], p[u].in(operands[%d], i), %s).lanes[0])",
+                dtype, type, o, o, a.text);
         break;
     case BK_INDEX:
-        fprintf(out, "index_step(steps[%d], %d, %d, %s, %s, out.bad_index)", s, step->bounds,
+        fprintf(out, "index_step(steps[%d], %d, %d, %s, %s, out[u].bad_index)", s, step->bounds,
                 step->is_unsigned, a.text, b.text);
         break;
     case BK_SEARCH:
@@ -103,20 +110,23 @@ static void write_step(FILE *out, const gpu_signature *signature, int s) {
 
 static void write_evaluate(FILE *out, const gpu_signature *signature) {
     fprintf(out,
-            "  template <int N>\n"
-            "  static GPU_INLINE Result<Value, N> evaluate(const gpu_job &job, Index point) {\n"
+            "  template <int U, int N>\n"
+            "  static GPU_INLINE void evaluate(const gpu_job &job, const Index *points,\n"
+            "                                  Result<Value, N> (&out)[U]) {\n"
             "    const bk_step *steps = job.program.steps;\n"
             "    const bk_operand *operands = job.program.operands;\n"
-            "    const Point<Index, %d> p(job, point);\n"
-            "    Result<Value, N> out = {};\n",
+            "    Point<Index, %d> p[U];\n"
+            "    GPU_EACH(u, U) p[u].move_to(job, points[u]);\n"
+            "    GPU_EACH(u, U) out[u].bad_index = false;\n",
             signature->rank);
     for (int s = 0; s < signature->step_count; s++)
         write_step(out, signature, s);
-    fprintf(out, "    GPU_EACH(i, N) out.values[i] = %s;\n", use(signature, signature->value).text);
+    fprintf(out, "    GPU_EACH_LANE(N) out[u].values[i] = %s;\n",
+            use(signature, signature->value).text);
     if (signature->kind == BK_MAP)
-        fprintf(out, "    out.at = moved(p.in(job.map.output), %s);\n",
+        fprintf(out, "    GPU_EACH(u, U) out[u].at = moved(p[u].in(job.map.output), %s);\n",
                 use(signature, signature->offset).text);
-    fputs("    return out;\n  }\n", out);
+    fputs("  }\n", out);
 }
 
 static void write_store(FILE *out, const gpu_signature *signature) {
@@ -174,10 +184,14 @@ char *gpu_generate(const gpu_signature *signature) {
         write_fold(out, signature);
         skeleton = "reduce";
     }
-    fprintf(
-        out,
-        "};\n\nextern \"C\" GPU_KERNEL(generated, gpu_job job) {\n  run_%s<Generated>(job);\n}\n",
-        skeleton);
+    /* Left to itself, the compiler saves registers in a fold by loading one group at a time. */
+    fprintf(out,
+            "};\n\n"
+            "extern \"C\" __global__ void __launch_bounds__(GPU_BLOCK%s)\n"
+            "generated(const __grid_constant__ gpu_job job) {\n"
+            "  run_%s<Generated>(job);\n"
+            "}\n",
+            signature->kind == BK_REDUCE ? ", 4" : "", skeleton);
     const bool failed = ferror(out);
     if (fclose(out) != 0 || failed) {
         free(source);

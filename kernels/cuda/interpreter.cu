@@ -12,7 +12,8 @@ __device__ __noinline__ bk_cell apply(int op, bk_cell a, bk_cell b) {
 __device__ __noinline__ Result<bk_cell, 1> interpret(const gpu_job &job, uint64_t point,
                                                      const bk_map *map) {
     const bk_program &program = job.program;
-    const Point<uint64_t, BK_MAX_RANK> p(job, point, program.rank);
+    Point<uint64_t, BK_MAX_RANK> p;
+    p.move_to(job, point, program.rank);
     bk_cell v[BK_MAX_STEPS];
     Result<bk_cell, 1> result = {};
     for (int s = 0; s < program.step_count; s++) {
@@ -60,9 +61,8 @@ struct Interpreted {
     static constexpr int LANES = 1, UNROLL = 1, OUTPUTS = 1;
     static constexpr bool ONE_AXIS = true;
 
-    template <int N>
-    static GPU_INLINE Result<Value, 1> evaluate(const gpu_job &job, Index point) {
-        return interpret(job, point, nullptr);
+    static GPU_INLINE void evaluate(const gpu_job &job, const Index *point, Result<Value, 1> *out) {
+        *out = interpret(job, *point, nullptr);
     }
 
     static GPU_INLINE bool across(const gpu_job &job) {
@@ -86,9 +86,8 @@ struct Interpreted {
 };
 
 struct InterpretedMap : Interpreted {
-    template <int N>
-    static GPU_INLINE Result<Value, 1> evaluate(const gpu_job &job, Index point) {
-        return interpret(job, point, &job.map);
+    static GPU_INLINE void evaluate(const gpu_job &job, const Index *point, Result<Value, 1> *out) {
+        *out = interpret(job, *point, &job.map);
     }
 
     static GPU_INLINE void store(const gpu_job &job, const Result<Value, 1> &result) {

@@ -6,7 +6,7 @@
  *                  unless that is the only one: then the points left over are evaluated singly.
  *   UNROLL         How many such groups a thread loads before it uses any.
  *   ONE_AXIS       Whether points can be left over.
- *   evaluate<N>    The values at N consecutive points, where N is LANES or 1.
+ *   evaluate       Results for U groups of N points: UNROLL of LANES, or 1 of 1.
  *   store          For a map.
  *   OUTPUTS, across, run, fold, finish
  *                  For a reduction. OUTPUTS is LANES if it works across outputs, and otherwise 1.
@@ -19,6 +19,8 @@
 #ifndef __CUDACC_RTC__
 #include "kernels/cuda/common.cuh"
 #endif
+
+#define GPU_EACH_LANE(lanes) GPU_EACH(u, U) GPU_EACH(i, lanes) /* In generated code. */
 
 template <class Value, int N>
 struct Result {
@@ -33,7 +35,8 @@ struct Point {
     Index along[RANK];
     int rank;
 
-    GPU_INLINE Point(const gpu_job &job, Index point, int axes = RANK) : rank(axes) {
+    GPU_INLINE void move_to(const gpu_job &job, Index point, int axes = RANK) {
+        rank = axes;
         for (int axis = rank - 1; axis > 0; axis--) {
             along[axis] = point % job.axes[axis - 1];
             point = point / job.axes[axis - 1];
@@ -110,15 +113,31 @@ GPU_INLINE typename P::Index group_number(int u) {
 }
 
 template <class P>
+using Batch = Result<typename P::Value, P::LANES>[P::UNROLL];
+
+template <class P>
+GPU_INLINE void evaluate_groups(const gpu_job &job, typename P::Index groups, Batch<P> &results) {
+    typename P::Index points[P::UNROLL];
+    GPU_EACH(u, P::UNROLL) {
+        points[u] = lesser(group_number<P>(u), groups - 1) * P::LANES;
+    }
+    P::evaluate(job, points, results);
+}
+
+template <class P>
+GPU_INLINE auto evaluate_one(const gpu_job &job, typename P::Index point) {
+    Result<typename P::Value, 1> results[1];
+    P::evaluate(job, &point, results);
+    return results[0];
+}
+
+template <class P>
 GPU_INLINE void run_map(const gpu_job &job) {
     using Index = typename P::Index;
     const Index groups = Index(job.points) / P::LANES;
     pulse_for_block(job.signals);
-    Result<typename P::Value, P::LANES> results[P::UNROLL];
-    GPU_EACH(u, P::UNROLL) {
-        results[u] =
-            P::template evaluate<P::LANES>(job, lesser(group_number<P>(u), groups - 1) * P::LANES);
-    }
+    Batch<P> results;
+    evaluate_groups<P>(job, groups, results);
     bool bad_index = false;
     GPU_EACH(u, P::UNROLL) {
         const bool wanted = group_number<P>(u) < groups;
@@ -128,7 +147,7 @@ GPU_INLINE void run_map(const gpu_job &job) {
     }
     if constexpr (P::ONE_AXIS && P::LANES > 1) {
         if (group_number<P>(0) < Index(job.points) % P::LANES) {
-            const auto last = P::template evaluate<1>(job, groups * P::LANES + threadIdx.x);
+            const auto last = evaluate_one<P>(job, groups * P::LANES + threadIdx.x);
             bad_index |= last.bad_index;
             if (last.at != BK_MISSING)
                 P::store(job, last);
@@ -154,12 +173,13 @@ GPU_INLINE void run_pack(const gpu_job &job) {
     pulse_for_block(job.signals);
     if (group_number<P>(0) == 0)
         *job.selection.spans_counted = 0;
+    Batch<P> results;
+    evaluate_groups<P>(job, groups, results);
     uint32_t bits[P::UNROLL] = {};
     bool bad_index = false;
     GPU_EACH(u, P::UNROLL) {
         const bool wanted = group_number<P>(u) < groups;
-        const auto result =
-            P::template evaluate<P::LANES>(job, lesser(group_number<P>(u), groups - 1) * P::LANES);
+        const auto &result = results[u];
         GPU_EACH(lane, P::LANES) {
             bits[u] |= uint32_t(is_set(result.values[lane])) << lane;
         }
@@ -171,7 +191,7 @@ GPU_INLINE void run_pack(const gpu_job &job) {
         if (groups / (P::UNROLL * GPU_BLOCK) == blockIdx.x && groups % GPU_BLOCK == threadIdx.x) {
 #pragma unroll 1
             for (Index point = groups * P::LANES; point < Index(job.points); point++) {
-                const auto last = P::template evaluate<1>(job, point);
+                const auto last = evaluate_one<P>(job, point);
                 rest |= uint32_t(is_set(last.values[0])) << point % P::LANES;
                 bad_index |= last.bad_index;
             }
@@ -238,12 +258,13 @@ struct Folder {
         for (Index i = begin + first * run; i < whole; i += P::UNROLL * step) {
             pulse_for_turn(job.signals, turns);
             for (Index within = 0; within < run; within += P::LANES) {
-                Result<Value, P::LANES> results[P::UNROLL];
+                Index points[P::UNROLL];
                 GPU_EACH(u, P::UNROLL) {
                     const Index wanted = i + u * step;
-                    results[u] = P::template evaluate<P::LANES>(
-                        job, origin + ((wanted < whole ? wanted : i) + within) * width);
+                    points[u] = origin + ((wanted < whole ? wanted : i) + within) * width;
                 }
+                Batch<P> results;
+                P::evaluate(job, points, results);
                 GPU_EACH(u, P::UNROLL) {
                     bad_index |= results[u].bad_index;
                     GPU_EACH(lane, P::LANES) {
@@ -256,7 +277,7 @@ struct Folder {
         if constexpr (P::ONE_AXIS) {
 #pragma unroll 1
             for (Index i = whole; first == 0 && i < end; i++) {
-                const auto last = P::template evaluate<1>(job, origin + i);
+                const auto last = evaluate_one<P>(job, origin + i);
                 bad_index |= last.bad_index;
                 add(0, last.values[0]);
             }
