@@ -16,6 +16,10 @@ target_sources(worker-sabotaged PRIVATE sabotage.c)
 target_link_options(worker-sabotaged PRIVATE
                     LINKER:--wrap=bk_open,--wrap=bk_run,--wrap=bk_wait,--wrap=frame_send)
 
+worker_variant(unjournalled bulkhead-worker-cpu kernels-cpu)
+target_sources(worker-unjournalled PRIVATE unjournalled.c)
+target_link_options(worker-unjournalled PRIVATE LINKER:--wrap=journal_save)
+
 if(TARGET kernels-cuda-eager)
   worker_variant(eager bulkhead-worker-cuda kernels-cuda-eager)
 endif()
