@@ -22,7 +22,8 @@ typedef struct {
     bool wide; /* Points are numbered in 64 bits. */
     uint8_t value, dtype;
     uint8_t offset; /* Of a map. */
-    bool across;    /* This and the next three are a reduction's. */
+    bool across;    /* This and the next four are a reduction's. */
+    bool folds_one_axis;
     uint8_t op, finish_count, finish[BK_MAX_CHAIN];
     uint8_t step_count;
     gpu_step steps[BK_MAX_STEPS];

@@ -111,14 +111,17 @@ static void write_step(FILE *out, const gpu_signature *signature, int s) {
 static void write_evaluate(FILE *out, const gpu_signature *signature) {
     fprintf(out,
             "  template <int U, int N>\n"
-            "  static GPU_INLINE void evaluate(const gpu_job &job, const Index *points,\n"
+            "  static GPU_INLINE void evaluate(const gpu_job &job, const Place<Index> *places,\n"
             "                                  Result<Value, N> (&out)[U]) {\n"
             "    const bk_step *steps = job.program.steps;\n"
             "    const bk_operand *operands = job.program.operands;\n"
             "    Point<Index, %d> p[U];\n"
-            "    GPU_EACH(u, U) p[u].move_to(job, points[u]);\n"
+            "    GPU_EACH(u, U) p[u].move_to(job, places[u].%s);\n"
             "    GPU_EACH(u, U) out[u].bad_index = false;\n",
-            signature->rank);
+            signature->rank, signature->folds_one_axis ? "origin" : "number");
+    if (signature->folds_one_axis)
+        fprintf(out, "    GPU_EACH(u, U) p[u].along[%d] = places[u].steps;\n",
+                signature->rank - 1 - signature->across);
     for (int s = 0; s < signature->step_count; s++)
         write_step(out, signature, s);
     fprintf(out, "    GPU_EACH_LANE(N) out[u].values[i] = %s;\n",

@@ -11,6 +11,9 @@
 extern "C" {
 #endif
 
+/* Threads that fill a large card. It is a constant so that every card folds in one order. */
+enum { GPU_FULL = 1 << 18 };
+
 typedef struct gpu_tiers gpu_tiers;
 
 /* Pinned, and at the same address for kernels. */

@@ -61,8 +61,9 @@ struct Interpreted {
     static constexpr int LANES = 1, UNROLL = 1, OUTPUTS = 1;
     static constexpr bool ONE_AXIS = true;
 
-    static GPU_INLINE void evaluate(const gpu_job &job, const Index *point, Result<Value, 1> *out) {
-        *out = interpret(job, *point, nullptr);
+    static GPU_INLINE void evaluate(const gpu_job &job, const Place<Index> *place,
+                                    Result<Value, 1> *out) {
+        *out = interpret(job, place->number, nullptr);
     }
 
     static GPU_INLINE bool across(const gpu_job &job) {
@@ -86,8 +87,9 @@ struct Interpreted {
 };
 
 struct InterpretedMap : Interpreted {
-    static GPU_INLINE void evaluate(const gpu_job &job, const Index *point, Result<Value, 1> *out) {
-        *out = interpret(job, *point, &job.map);
+    static GPU_INLINE void evaluate(const gpu_job &job, const Place<Index> *place,
+                                    Result<Value, 1> *out) {
+        *out = interpret(job, place->number, &job.map);
     }
 
     static GPU_INLINE void store(const gpu_job &job, const Result<Value, 1> &result) {

@@ -2,8 +2,6 @@
 #include "kernels/cuda/tiers.h"
 
 enum {
-    /* Threads that fill a large card. It is a constant so that every card folds in one order. */
-    FULL = 1 << 18,
     MOST_CHUNKS = 2048,
     LONG_SEGMENT = 4096, /* A shorter axis is left to whichever threads its segments fall to. */
     TILE = 32,
@@ -97,10 +95,11 @@ bk_status gpu_pack(bk_device *device, const bk_pack *pack) {
  * of neighbours must be left in the block. */
 static int choose_team_bits(const gpu_fold *fold, int64_t lanes, int64_t units, int64_t turns) {
     const int64_t neighbours = fold->across ? bk_min(32, (int64_t)fold->width.value / lanes) : 1;
-    const int64_t most = bk_max(GPU_BLOCK / neighbours, bk_min(GPU_BLOCK, FULL / 16 / units));
+    const int64_t most = bk_max(GPU_BLOCK / neighbours, bk_min(GPU_BLOCK, GPU_FULL / 16 / units));
     const int64_t worthwhile = fold->across ? 32 : 8;
     int bits = gpu_bit_length(most) - 1;
-    while (bits > 0 && (turns >> bits == 0 || (turns >> bits < worthwhile && units << bits > FULL)))
+    while (bits > 0 &&
+           (turns >> bits == 0 || (turns >> bits < worthwhile && units << bits > GPU_FULL)))
         bits--;
     return bits;
 }
@@ -111,10 +110,10 @@ static int64_t choose_chunk(const gpu_fold *fold, int64_t lanes, int64_t units) 
         return fold->length > LONG_SEGMENT
                    ? bk_max(256, (int64_t)1 << (gpu_bit_length(fold->length) / 2 - 1))
                    : 0;
-    const int bits = choose_team_bits(fold, lanes, FULL, fold->length / fold->run);
+    const int bits = choose_team_bits(fold, lanes, GPU_FULL, fold->length / fold->run);
     const int64_t batch = (int64_t)fold->run << bits;
     const int64_t chunks =
-        bk_min(bk_min(MOST_CHUNKS, 4 * FULL / (units << bits)), fold->length / (16 * batch));
+        bk_min(bk_min(MOST_CHUNKS, 4 * GPU_FULL / (units << bits)), fold->length / (16 * batch));
     return chunks > 1 ? bk_divide_up(fold->length, chunks * batch) * batch : 0;
 }
 

@@ -56,7 +56,8 @@ GPU_KERNEL(gather_rows, Gather gather) {
             gather.signals->bad_index = 1;
         offsets[i] = bk_offset(0, row, rows.row_stride);
     }
-    pulse_for_block(gather.signals);
+    if (blockIdx.x > 0) /* A small lookup is over too soon to need one. */
+        pulse_for_block(gather.signals);
     __syncthreads();
 
     Vector *output = reinterpret_cast<Vector *>(rows.output + first * rows.row_size);

@@ -12,6 +12,8 @@ namespace {
 constexpr int FAN_BITS = 4, FAN = 1 << FAN_BITS, MOST_LEVELS = 8;
 constexpr int LONG_RUN = 128; /* Shorter ones are exactly a serial loop, even for floats. */
 
+constexpr int LONGEST_STRETCH = 16 * GPU_BLOCK;
+
 struct Scatter {
     bk_scatter task;
     gpu_divisor width;
@@ -26,6 +28,7 @@ struct Scatter {
     /* merged[l] has a row for each FAN^l rows, valid if they share a key. Level 0 is the values. */
     int levels, level;
     bk_cell *merged[MOST_LEVELS + 1];
+    int stretch; /* Elements for each block of fold_runs. */
     gpu_signals *signals;
 
     GPU_INLINE uint64_t word(const void *words, int64_t i) const {
@@ -138,16 +141,10 @@ GPU_KERNEL(merge_chunks, Scatter s) {
     s.merged[s.level][thread_number()] = total;
 }
 
-GPU_KERNEL(fold_runs, Scatter s) {
+/* Updates element w from the run that starts at sorted row i. */
+GPU_INLINE void fold_run(const Scatter &s, int64_t i, int64_t w) {
     const bk_operand &base = s.task.target.base;
-    const int64_t w = thread_number() % s.width;
-    int64_t i = thread_number() / s.width;
-    pulse_for_block(s.signals);
-    if (i >= s.task.target.rows)
-        return;
     const uint64_t key = s.word(s.keys, i);
-    if (key == s.missing || (i > 0 && s.word(s.keys, i - 1) == key))
-        return;
     const int64_t at = s.place(i, key, w);
     const int levels = s.has_key(i + LONG_RUN, key) ? s.levels : 0;
     bk_cell x = bk_load(base.dtype, base.data, at);
@@ -167,6 +164,27 @@ GPU_KERNEL(fold_runs, Scatter s) {
             x = bk_narrow(base.dtype, x);
     }
     bk_store(base.dtype, base.data, at, x);
+}
+
+/* A block first lists the elements of its stretch that start runs, so that the threads of a warp
+ * all have one, however long the runs are. */
+GPU_KERNEL(fold_runs, Scatter s) {
+    __shared__ uint16_t starts[LONGEST_STRETCH];
+    __shared__ int count;
+    const uint64_t first = uint64_t(blockIdx.x) * s.stretch;
+    pulse_for_block(s.signals);
+    if (threadIdx.x == 0)
+        count = 0;
+    __syncthreads();
+    for (int at = threadIdx.x; at < s.stretch; at += GPU_BLOCK) {
+        const int64_t i = (first + at) / s.width;
+        const uint64_t key = i < s.task.target.rows ? s.word(s.keys, i) : s.missing;
+        if (key != s.missing && (i == 0 || s.word(s.keys, i - 1) != key))
+            starts[atomicAdd(&count, 1)] = at;
+    }
+    __syncthreads();
+    for (int n = threadIdx.x; n < count; n += GPU_BLOCK)
+        fold_run(s, (first + starts[n]) / s.width, (first + starts[n]) % s.width);
 }
 
 /* Different rows start at least a dense run apart, so these low bits of an offset say nothing. */
@@ -231,8 +249,12 @@ bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
         next += count * sizeof(bk_cell);
         status = launch(device, merge_chunks, count, s);
     }
+    const int64_t each = bk_min(1 + rows * width / GPU_FULL, LONGEST_STRETCH / GPU_BLOCK);
+    s.stretch = int(each * GPU_BLOCK);
     if (status == BK_OK)
-        status = launch(device, scatter->update.count ? fold_runs : store_last, rows * width, s);
+        status = scatter->update.count == 0
+                     ? launch(device, store_last, rows * width, s)
+                     : launch(device, fold_runs, bk_divide_up(rows * width, each), s);
     bk_scratch_free(device, scratch);
     return status;
 }

@@ -102,6 +102,7 @@ void gpu_sign(const bk_task *task, const bk_program *program, bool across, gpu_s
         out->offset = task->map.offset;
     } else if (task->kind == BK_REDUCE) {
         out->dtype = task->reduce.dtype;
+        out->folds_one_axis = task->reduce.kept == program->rank - 1;
         out->op = task->reduce.op;
         out->finish_count = task->reduce.finish.count;
         memcpy(out->finish, task->reduce.finish.ops, out->finish_count);

@@ -29,6 +29,13 @@ struct Result {
     bool bad_index;
 };
 
+/* A point's number in C order. In a reduction it is also so many steps along the fold from the
+ * point numbered `origin`, which spares the divisions if the fold is one axis. */
+template <class Index>
+struct Place {
+    Index number, origin, steps;
+};
+
 /* Coordinates. Only the interpreter has a rank below RANK. */
 template <class Index, int RANK>
 struct Point {
@@ -117,17 +124,18 @@ using Batch = Result<typename P::Value, P::LANES>[P::UNROLL];
 
 template <class P>
 GPU_INLINE void evaluate_groups(const gpu_job &job, typename P::Index groups, Batch<P> &results) {
-    typename P::Index points[P::UNROLL];
+    Place<typename P::Index> places[P::UNROLL];
     GPU_EACH(u, P::UNROLL) {
-        points[u] = lesser(group_number<P>(u), groups - 1) * P::LANES;
+        places[u].number = lesser(group_number<P>(u), groups - 1) * P::LANES;
     }
-    P::evaluate(job, points, results);
+    P::evaluate(job, places, results);
 }
 
 template <class P>
 GPU_INLINE auto evaluate_one(const gpu_job &job, typename P::Index point) {
+    const Place<typename P::Index> place = {point, 0, point}; /* Only where there is one axis. */
     Result<typename P::Value, 1> results[1];
-    P::evaluate(job, &point, results);
+    P::evaluate(job, &place, results);
     return results[0];
 }
 
@@ -258,13 +266,13 @@ struct Folder {
         for (Index i = begin + first * run; i < whole; i += P::UNROLL * step) {
             pulse_for_turn(job.signals, turns);
             for (Index within = 0; within < run; within += P::LANES) {
-                Index points[P::UNROLL];
+                Place<Index> places[P::UNROLL];
                 GPU_EACH(u, P::UNROLL) {
-                    const Index wanted = i + u * step;
-                    points[u] = origin + ((wanted < whole ? wanted : i) + within) * width;
+                    const Index steps = (i + u * step < whole ? i + u * step : i) + within;
+                    places[u] = {origin + steps * width, origin, steps};
                 }
                 Batch<P> results;
-                P::evaluate(job, points, results);
+                P::evaluate(job, places, results);
                 GPU_EACH(u, P::UNROLL) {
                     bad_index |= results[u].bad_index;
                     GPU_EACH(lane, P::LANES) {

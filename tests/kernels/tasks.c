@@ -292,7 +292,7 @@ static void test_scatters(void **state) {
         bk_region *target = &scatter->target;
         target->rank = one_in(2) ? 0 : random_shape(target->shape, 3, PICK(3, 8, 40, 1100));
         const int64_t width = bk_points(target->shape, 0, target->rank);
-        const int64_t rows = target->rows = bk_min(1 + below(some_size()), 400000 / width);
+        const int64_t rows = target->rows = bk_min(1 + below(some_size() * 2), 600000 / width);
         const int64_t distinct = bk_min(PICK(1, 2, 16, 300, 70000), 200000 / width);
         scatter->column_stride = !one_in(4);
         scatter->row_stride = one_in(4) ? 0 : scatter->column_stride ? width : 1;
