@@ -16,14 +16,13 @@ from pathlib import Path
 import numpy as np
 
 import bulkhead
+from faults.history import Event, check
 from support import DEVICE
 
-from faults.history import Event, check
-
-CLIENTS, PIPELINE = 8, 4
+CLIENTS, PIPELINE = 8, 8
 LARGE = 300_000  # Elements: a write to all of them is more than the standing journal holds.
 SHARED = {"tiny": 16, "small": 200, "medium": 3000, "wide": 20_000, "large": LARGE}
-SHARED_WEIGHTS = [30, 30, 30, 6, 1]
+DRAWN = ["tiny", "small", "medium"] * 50 + ["wide"] * 8 + ["large"]
 # Each of these has one writer, who can count its writes without asking.
 OWNED = {"first's": 500, "second's": LARGE}
 
@@ -71,7 +70,7 @@ class Chaos:
         self.daemon = daemon
         self.refusals = refusals
         self.random = random.Random(seed)
-        self.numpy = np.random.default_rng(seed)
+        self.noise = np.random.default_rng(seed).integers(2**40, size=100_000)
         self.tally = Counter()
         self.model = {name: np.arange(size) for name, size in (SHARED | OWNED).items()}
         self.owned_counts = dict.fromkeys(OWNED, 0)
@@ -89,7 +88,7 @@ class Chaos:
     def _event(self, client):
         """A random request. One that is known to be a lone write has its counts already."""
         pick, roll = self.random.choice, self.random.random()
-        a, b = self.random.choices(list(SHARED), SHARED_WEIGHTS, k=2)
+        a, b = pick(DRAWN), pick(DRAWN)
         if roll < 0.02 and client < len(OWNED):
             name = list(OWNED)[client]
             event = Event(pick(LONE_WRITES), "", {"a": name}, {}, counts=(self.owned_counts[name],))
@@ -103,7 +102,8 @@ class Chaos:
         else:
             event = Event(pick(WRITES) if roll < 0.6 else "", pick(READS), {"a": a}, {})
         shortest = min(len(self.model[name]) for name in event.arrays.values())
-        j, u = self.numpy.integers(1, shortest, (2, pick([2, 9, 33, 200])))
+        start, size = self.random.randrange(len(self.noise) - 400), pick([4, 18, 66, 400])
+        j, u = self.noise[start : start + size].reshape(2, -1) % (shortest - 1) + 1
         j[0], u[0] = 0, event.counts[0] + 1 if event.counts else 1
         event.arguments = {"i": j[1:], "v": u[1:], "j": j, "u": u, "k": int(u[1])}
         return event
@@ -167,8 +167,7 @@ class Chaos:
                     send_signal(self.daemon, worker["pid"], signal.SIGKILL)
                     return
 
-    async def _round(self, deaths, requests):
-        histories = [[] for _ in self.clients]
+    async def _round(self, deaths, requests, histories):
         goal = (await self.monkey.status())["counters"]["faults"] + deaths
         sent, over = 0, False
 
@@ -195,9 +194,10 @@ class Chaos:
             tasks.create_task(wreak())
             for client in range(CLIENTS * PIPELINE):
                 tasks.create_task(pipeline(client % CLIENTS))
-        return [[event for event in history if event.answered] for history in histories]
 
     def round(self, deaths, requests):
         """Goes on until there have been at least so many of each, and checks what was seen."""
-        histories = asyncio.run(self._round(deaths, requests))
+        histories = [[] for _ in self.clients]
+        asyncio.run(self._round(deaths, requests, histories))
+        histories = [[event for event in history if event.answered] for history in histories]
         check(histories, self.model, {name: np.asarray(self.db[name]) for name in self.model})

@@ -10,7 +10,6 @@ One that was lost or half applied leaves values that differ from the replay.
 
 import functools
 import itertools
-import math
 from collections import Counter, deque
 from dataclasses import dataclass
 
@@ -70,24 +69,24 @@ def check(histories, model, final):
     unread = Counter(place for event in reads for place in event.places())
 
     def can_come_next(event):
-        return all(
-            counts[name] == count and not (event.statements and unread[name, count])
-            for name, count in event.places()
-        )
+        for place in event.places():
+            if counts[place[0]] != place[1] or (event.statements and unread.get(place)):
+                return False
+        return True
 
     while queues:
-        first_answer = min((queue[0][1] for queue in queues), default=math.inf)
+        first_answer = min([queue[0][1] for queue in queues])
         ready = (q for q in queues if q[0][0].sent < first_answer and can_come_next(q[0][0]))
         if (queue := next(ready, None)) is None:
             waiting = "\n".join(str(queue[0][0]) for queue in queues)
             raise Violation(f"after writes {counts}, none of these can come next:\n{waiting}")
         event, _ = queue.popleft()
         _replay(event, model)
-        for name, count in event.places():
+        for place in event.places():
             if event.statements:
-                counts[name] += 1
+                counts[place[0]] += 1
             else:
-                unread[name, count] -= 1
+                unread[place] -= 1
         if not queue:
             queues = list(filter(None, queues))
 

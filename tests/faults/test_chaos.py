@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from support import BUILD, DEVICE, wait_until
-
 from faults.chaos import Chaos, send_signal
 from faults.history import Event, Violation, check
+from support import BUILD, DEVICE, wait_until
 
 ON_GPU = DEVICE.startswith("cuda")
 DEATHS = int(os.environ.get("BULKHEAD_DEATHS", 10 if ON_GPU else 60))
