@@ -1,0 +1,7 @@
+pkg_check_modules(json_c REQUIRED IMPORTED_TARGET json-c)
+pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
+
+add_library(formats STATIC npy.c npz.c reader.c safetensors.c)
+target_link_libraries(formats PUBLIC proto PRIVATE PkgConfig::json_c PkgConfig::zip)
+
+bulkhead_fuzzer(files files.c formats)
