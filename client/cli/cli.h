@@ -1,0 +1,126 @@
+/* What the parts of the command line share.
+ *
+ * A function that returns false or NULL has reported why, so its caller only passes the failure on.
+ * Names and messages may come from any file or client, and reach the terminal only through
+ * put_text. */
+#ifndef BULKHEAD_CLIENT_CLI_CLI_H
+#define BULKHEAD_CLIENT_CLI_CLI_H
+
+#include <json.h>
+#include <signal.h>
+#include <stdio.h>
+
+#include "client/bulkhead.h"
+#include "formats/formats.h"
+
+enum { MAX_OUTPUTS = 64, SHAPE_TEXT_SIZE = 24 * AF_MAX_RANK, SIZE_TEXT_SIZE = 32 };
+
+/* A command's words, once its options have been taken out. */
+typedef struct {
+    char **words;
+    int count;
+    const char *as, *bounds, *device, *table, *timeout;
+    const char *outputs[MAX_OUTPUTS];
+    size_t output_count;
+    bool json;
+} invocation;
+
+/* An array in memory, in C order. Its holder frees data. */
+typedef struct {
+    bh_dtype dtype;
+    int rank;
+    int64_t shape[AF_MAX_RANK];
+    void *data;
+} host_array;
+
+/* main.c. Runs the command that the words name, reordering them. Returns an exit status. */
+int dispatch(int count, char **words, bool in_shell);
+
+/* The commands. */
+bool command_load(const invocation *call);
+bool command_run(const invocation *call);
+bool command_list(const invocation *call);
+bool command_status(const invocation *call);
+bool command_drill(const invocation *call);
+bool command_demo(const invocation *call);
+bool command_shell(void);
+
+/* session.c */
+extern volatile sig_atomic_t interrupted; /* The signal that asked us to stop, or 0. */
+void catch_signals(void);
+void choose_socket(const char *path); /* Borrows it. NULL is the default. */
+bh_conn *connection(void);            /* Made on first use, and again after it is lost. */
+void disconnect(void);
+/* Waits for a request, and cancels it on a signal. False only if it gave up waiting. */
+bool await(bh_result *result);
+/* The same, and also false if the request failed. */
+bool succeed(bh_result *result);
+/* Sends a status or a drill. The caller frees the answer with json_object_put. */
+json_object *ask(bh_status (*send)(bh_conn *, bh_result **));
+double seconds_now(void);
+
+/* text.c */
+void *must(void *allocated); /* Exits if it is NULL. */
+/* Writes text with its control characters escaped, or only measures it if to is NULL. Returns the
+ * columns that it takes. */
+int put_text(FILE *to, const char *text);
+void put_padded(const char *text, int columns);
+/* Prints "name: message" as an error. Returns false. */
+__attribute__((format(printf, 2, 3))) bool report(const char *name, const char *format, ...);
+bool report_errno(const char *path);
+bool report_file(const char *path, const af_error *error);
+char *shape_text(char text[SHAPE_TEXT_SIZE], int rank, const int64_t *shape); /* "(2, 3)" */
+char *size_text(char text[SIZE_TEXT_SIZE], uint64_t bytes);                   /* "1.5 MiB" */
+
+/* files.c */
+typedef struct {
+    const char *path;
+    int fd;
+    af_reader *reader;
+} array_file;
+
+bool file_open(array_file *file, const char *path); /* "-" is standard input. */
+void file_close(array_file *file);
+bool file_read_whole(const array_file *file, size_t index, host_array *out);
+
+/* A .npy file that replaces any old one only once it is complete. */
+typedef struct {
+    const char *path;
+    char *target, *temporary; /* NULL if path is a device or a pipe. */
+    int fd;
+} output_file;
+
+bool output_open(output_file *file, const char *path);
+bool output_write(output_file *file, const bh_array *array);
+void output_close(output_file *file); /* Needed even if output_open failed. */
+
+/* literal.c. Binds a Python literal. The caller frees *storage after the request. */
+bool bind_literal(bh_query *query, const char *name, const char *text, void **storage);
+
+/* names.c. A query for text in which stored arrays may have their full names. The caller frees it.
+ * arguments are the NAME=VALUE words that it will bind. */
+bh_query *query_with_names(const char *text, char *const *arguments, int count);
+/* The end of the string, quoted name or comment that starts at `at`, or else `at`. */
+const char *skip_quoted(const char *at);
+
+/* numbers.c */
+typedef struct {
+    enum { BOOLEAN, SIGNED, UNSIGNED, REAL, COMPLEX } kind;
+    int64_t integer; /* The bits of an UNSIGNED. */
+    double parts[2];
+} number;
+
+number element_at(const bh_array *array, int64_t index);
+void integer_text(char text[SIZE_TEXT_SIZE], const number *value);
+double round_to_dtype(double value, bh_dtype dtype); /* Its range is not limited. */
+/* The fewest significant digits that tell a finite value from its neighbours in dtype, and the
+ * power of ten of the first. */
+int shortest_digits(double value, bh_dtype dtype, int *exponent);
+void real_text(char text[SIZE_TEXT_SIZE], double value, bh_dtype dtype); /* As Python's repr. */
+
+/* print.c, json.c and status.c */
+void print_result(const bh_result *result);
+void print_result_json(const bh_result *result);
+void print_drill(json_object *drill);
+
+#endif

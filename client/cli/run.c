@@ -1,0 +1,107 @@
+/* bulkhead run. Arguments and output files are checked before the request is sent, so that a typing
+ * mistake is not found only after a write has been applied. */
+#include "client/cli/cli.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool bind_file(bh_query *query, const char *name, const char *path, void **storage) {
+    array_file file;
+    host_array array;
+    if (!file_open(&file, path))
+        return false;
+    const size_t count = af_count(file.reader);
+    const bool read = count == 1 && file_read_whole(&file, 0, &array);
+    if (count != 1)
+        report("ValueError", "%s: an argument is one array, and the file has %zu", path, count);
+    if (read) {
+        bh_bind_array(query, name, array.dtype, array.rank, array.shape, array.data);
+        *storage = array.data;
+    }
+    file_close(&file);
+    return read;
+}
+
+static bool bind_word(bh_query *query, char *const *words, int index, void **storage) {
+    const char *word = words[index], *value = strchr(word, '=');
+    if (value == NULL || value == word)
+        return report("ValueError",
+                      "'%s' is not NAME=LITERAL or NAME=@FILE (is the query in quotes?)", word);
+    const int size = (int)(value++ - word);
+    for (int i = 0; i < index; i++)
+        if (strncmp(words[i], word, (size_t)size + 1) == 0)
+            return report("ValueError", "argument '%.*s' is given twice", size, word);
+    char *name = must(strndup(word, (size_t)size));
+    const bool bound = value[0] == '@' ? bind_file(query, name, value + 1, storage)
+                                       : bind_literal(query, name, value, storage);
+    free(name);
+    return bound;
+}
+
+static bool set_bounds(bh_query *query, const char *text) {
+    static const char *const modes[] = {
+        [BH_BOUNDS_RAISE] = "raise", [BH_BOUNDS_WRAP] = "wrap", [BH_BOUNDS_SKIP] = "skip"};
+    for (bh_bounds mode = BH_BOUNDS_RAISE; mode <= BH_BOUNDS_SKIP; mode++) {
+        if (strcmp(text, modes[mode]) == 0) {
+            bh_set_bounds(query, mode);
+            return true;
+        }
+    }
+    return report("ValueError", "--bounds is raise, wrap or skip, not '%s'", text);
+}
+
+static bool set_timeout(bh_query *query, const char *text) {
+    char *end;
+    const double seconds = strtod(text, &end);
+    if (*end != '\0' || !(seconds > 0 && seconds <= 1e9))
+        return report("ValueError", "--timeout is a positive number of seconds, not '%s'", text);
+    bh_set_timeout(query, (uint64_t)ceil(seconds * 1e6));
+    return true;
+}
+
+static bool deliver(const invocation *call, const bh_result *result, output_file *outputs) {
+    const size_t count = bh_result_count(result);
+    if (call->output_count > 0 && call->output_count != count)
+        return report("ValueError", "the request ran and gave %zu array%s: give one -o for each",
+                      count, count == 1 ? "" : "s");
+    for (size_t i = 0; i < call->output_count; i++)
+        if (!output_write(&outputs[i], bh_result_array(result, i)))
+            return false;
+    if (call->json)
+        print_result_json(result);
+    else if (call->output_count == 0)
+        print_result(result);
+    return true;
+}
+
+bool command_run(const invocation *call) {
+    char *const *arguments = call->words + 1;
+    const int count = call->count - 1;
+    void **storage = must(calloc((size_t)call->count, sizeof *storage));
+    output_file outputs[MAX_OUTPUTS];
+    size_t opened = 0;
+    bh_result *result = NULL;
+
+    bh_query *query = query_with_names(call->words[0], arguments, count);
+    bool fine = query != NULL && (call->bounds == NULL || set_bounds(query, call->bounds)) &&
+                (call->timeout == NULL || set_timeout(query, call->timeout));
+    for (int i = 0; fine && i < count; i++)
+        fine = bind_word(query, arguments, i, &storage[i]);
+    for (; fine && opened < call->output_count; opened++)
+        fine = output_open(&outputs[opened], call->outputs[opened]);
+    fine = fine && !interrupted && connection() != NULL;
+    if (fine) {
+        bh_send(connection(), query, &result);
+        fine = succeed(result) && deliver(call, result, outputs);
+    }
+
+    bh_result_free(result);
+    bh_query_free(query);
+    while (opened > 0)
+        output_close(&outputs[--opened]);
+    for (int i = 0; i < count; i++)
+        free(storage[i]);
+    free(storage);
+    return fine;
+}
