@@ -1,0 +1,2 @@
+add_executable(bench-client client.c)
+target_link_libraries(bench-client PRIVATE bulkhead-static)
