@@ -15,3 +15,4 @@ target_link_libraries(proto PUBLIC PkgConfig::protobuf_c)
 add_library(worker-proto STATIC worker.pb-c.c)
 target_link_libraries(worker-proto PUBLIC proto)
 
+bulkhead_unit_test(frame frame.c proto)

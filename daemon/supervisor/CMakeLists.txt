@@ -10,3 +10,5 @@ add_executable(bulkheadd main.c)
 target_link_libraries(bulkheadd PRIVATE supervisor)
 install(TARGETS bulkheadd)
 
+bulkhead_unit_test(supervisor supervisor.c supervisor)
+bulkhead_fuzzer(frame frame.c supervisor -Wl,--wrap=log_line)
