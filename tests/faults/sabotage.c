@@ -25,6 +25,7 @@ static struct {
 } * plot;
 
 static bk_counters *counters;
+static bool opened;
 static bool in_job; /* From a job's first task to its Done, so that spares take no part. */
 
 bk_status __real_bk_open(const bk_options *options, bk_device **out);
@@ -69,13 +70,18 @@ static bk_status carry_out(action what) {
     return BK_OK;
 }
 
-static bk_status step(bool before_task) {
-    const int next = plot->carried_out;
-    if (!in_job || next == MAX_ORDERS || plot->orders[next].action == NOTHING ||
+/* Counts a step, and returns what is due at it. */
+static action count_step(bool before_task) {
+    const int next = in_job ? plot->carried_out : MAX_ORDERS;
+    if (next == MAX_ORDERS || plot->orders[next].action == NOTHING ||
         (plot->orders[next].tasks_only && !before_task) || plot->orders[next].steps-- > 0)
-        return BK_OK;
+        return NOTHING;
     plot->carried_out++;
-    return carry_out((action)plot->orders[next].action);
+    return (action)plot->orders[next].action;
+}
+
+static bk_status step(bool before_task) {
+    return carry_out(count_step(before_task));
 }
 
 bk_status __wrap_bk_open(const bk_options *options, bk_device **out) {
@@ -86,11 +92,13 @@ bk_status __wrap_bk_open(const bk_options *options, bk_device **out) {
         _exit(3);
     close(fd);
     counters = options->counters;
-    return __real_bk_open(options, out);
+    const bk_status status = __real_bk_open(options, out); /* It runs tasks of its own. */
+    opened = true;
+    return status;
 }
 
 bk_status __wrap_bk_run(bk_device *device, const bk_task *task) {
-    in_job = true;
+    in_job = opened;
     bk_status status = step(true);
     if (status == BK_OK)
         status = __real_bk_run(device, task);
@@ -104,11 +112,11 @@ bk_status __wrap_bk_wait(bk_device *device, bool *bad_index) {
 
 int __wrap_frame_send(frame_writer *writer, int socket) {
     const bool last = writer->first_fd == NULL; /* Only a Created has an fd. */
-    if (plot != NULL)
-        step(false);
+    step(false);
+    /* Counted now, since the test may give new orders as soon as it has its reply. */
+    const action afterwards = count_step(false);
     const int rc = __real_frame_send(writer, socket);
-    if (plot != NULL)
-        step(false);
+    carry_out(afterwards);
     in_job &= !last;
     return rc;
 }

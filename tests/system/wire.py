@@ -6,9 +6,11 @@ import itertools
 import json
 import mmap
 import os
+import signal
 import socket
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -211,3 +213,25 @@ class Client:
             return status["state"] == "healthy" and without not in pids
 
         wait_until(whole, "whole pool")
+
+
+def holdings(client):
+    """What the daemon and its workers hold, to be compared before and after."""
+    status = client.status()
+    pids = [status["pid"], *(worker["pid"] for worker in status["workers"])]
+    fds = {pid: len(os.listdir(f"/proc/{pid}/fd")) for pid in pids}
+    shared = {pid: Path(f"/proc/{pid}/maps").read_text().count("memfd:") for pid in pids}
+    return fds, shared, status["memory"], status["arrays"], status["connections"]
+
+
+def process_state(pid):
+    """The kernel's letter for it, such as T or Z, or None if there is no such process."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def suspend(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: process_state(pid) == "T", "stop")
