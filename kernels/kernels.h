@@ -5,6 +5,8 @@
 #ifndef BULKHEAD_KERNELS_KERNELS_H
 #define BULKHEAD_KERNELS_KERNELS_H
 
+#include <stddef.h>
+
 #include "kernels/types.h"
 
 #ifdef __cplusplus
@@ -16,8 +18,12 @@ typedef struct bk_device bk_device;
 typedef enum {
     BK_OK,
     BK_NO_MEMORY,
-    BK_FAILED, /* The device still works. */
-    BK_LOST,   /* It has faulted: it stores nothing more, and this process cannot use it again. */
+    BK_FAILED,   /* The device still works. */
+    BK_LOST,     /* It has faulted: it stores nothing more, and this process cannot use it again. */
+                 /* Of users' kernels alone. */
+    BK_INVALID,  /* The source does not compile, or the parameters do not fit it. */
+    BK_TOO_MUCH, /* It is past a limit of the compiler's. */
+    BK_UNSUPPORTED, /* They cannot be had here. */
 } bk_status;
 
 /* Written with relaxed atomic stores, so it may lie on a page that another process reads. */
@@ -67,6 +73,10 @@ bk_status bk_array_create(bk_device *device, int64_t size, int *fd);
 /* Borrows fd. size is what the array was created with. */
 bk_status bk_array_map(bk_device *device, int fd, int64_t size, bk_mapping *out);
 void bk_array_unmap(bk_device *device, bk_mapping *mapping); /* Waits first. */
+/* Waits, and takes the writable mapping away for good. */
+bk_status bk_array_protect(bk_device *device, bk_mapping *mapping);
+/* Zeroes device memory, in order with the tasks. */
+bk_status bk_clear(bk_device *device, void *data, int64_t size);
 
 /* Lets tasks address page-aligned host memory, at *address. */
 bk_status bk_pin(bk_device *device, void *host, int64_t size, void **address);
@@ -85,6 +95,54 @@ int64_t bk_scratch_held(const bk_device *device);
 bk_status bk_run(bk_device *device, const bk_task *task);
 /* *bad_index says whether any task met a bad index since the last wait. */
 bk_status bk_wait(bk_device *device, bool *bad_index);
+
+/* Users' kernels, in CUDA C. A back end that has none says BK_UNSUPPORTED. */
+
+enum { BK_MAX_PARAMETERS = 64, BK_MAX_CODE = 4 << 20, BK_MAX_LOG = 512 << 10 };
+
+typedef struct {
+    char *symbol, *assembly; /* The entry's mangled name, and PTX. */
+    void *binary;
+    size_t binary_size;
+} bk_code;
+
+typedef struct {
+    uint32_t grid[3], block[3], shared_size;
+} bk_shape;
+
+typedef struct {
+    bk_dtype dtype;
+    bool is_array;
+    union {
+        void *address;
+        uint8_t element[16];
+    } value;
+} bk_parameter;
+
+/* Compiles in a process that can open no file. The caller frees *out, and *log, which is all that
+ * the compiler said if the status is BK_INVALID and otherwise NULL. */
+bk_status bk_compile(bk_device *device, const char *source, const char *entry, bk_code *out,
+                     char **log);
+void bk_code_free(bk_code *code);
+/* Runs it and waits, however long that takes, without moving progress. */
+bk_status bk_launch(bk_device *device, const bk_code *code, const bk_shape *shape,
+                    const bk_parameter *parameters, int count);
+
+/* Tracing, for crash reports. */
+
+typedef enum { BK_NO_CODE, BK_TASK, BK_GENERATED, BK_ASSEMBLY, BK_BINARY, BK_FORM_COUNT } bk_form;
+
+typedef struct {
+    const char *kernel; /* What is about to run, or NULL if this only adds code. */
+    bk_shape shape;     /* Zeros if it has none. */
+    bk_form form;
+    const void *code;
+    size_t size;
+} bk_trace;
+
+/* While this is set, each launch of a task waits for the one before, and is announced to it. */
+extern void (*bk_tracer)(const bk_trace *trace);
+void bk_trace_task(const bk_task *task); /* Announces a task, with a listing of its program. */
 
 #ifdef __cplusplus
 }

@@ -29,6 +29,12 @@ bool job_check(job *work, bk_status status) {
                         bk_error());
     case BK_FAILED:
         return job_fail(work, CODE(FAULTED), "the device failed the request: %s", bk_error());
+    case BK_INVALID:
+        return job_fail(work, CODE(TYPE), "%s", bk_error());
+    case BK_TOO_MUCH:
+        return job_fail(work, CODE(LIMIT), "%s", bk_error());
+    case BK_UNSUPPORTED:
+        return job_fail(work, CODE(UNSUPPORTED), "%s", bk_error());
     case BK_LOST:
         break;
     }

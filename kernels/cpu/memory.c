@@ -70,6 +70,16 @@ void bk_array_unmap(bk_device *device, bk_mapping *mapping) {
     *mapping = (bk_mapping){0};
 }
 
+bk_status bk_array_protect(bk_device *device, bk_mapping *mapping) {
+    (void)device;
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    if (mapping->writable != NULL &&
+        mmap(mapping->writable, mapping->size, PROT_NONE, flags, -1, 0) == MAP_FAILED)
+        return fail("protect", mapping->size);
+    mapping->writable = NULL;
+    return BK_OK;
+}
+
 bk_status bk_pin(bk_device *device, void *host, int64_t size, void **address) {
     (void)device;
     (void)size;

@@ -2,7 +2,7 @@ find_package(Threads REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 # From a program to a cubin. It needs no GPU, so it is tested everywhere.
-add_library(kernels-compiler STATIC cache.c compile.c generate.c signature.c)
+add_library(kernels-compiler STATIC cache.c compile.c generate.c signature.c source.c)
 target_link_libraries(kernels-compiler PRIVATE kernels-support CUDA::nvrtc PkgConfig::xxhash)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH kernels)
 set(embedded ops.h types.h scalar.h cuda/launch.h cuda/common.cuh cuda/skeletons.cuh)
@@ -10,8 +10,12 @@ list(TRANSFORM embedded PREPEND ${kernels}/)
 set_source_files_properties(generate.c PROPERTIES OBJECT_DEPENDS "${embedded}"
                             COMPILE_DEFINITIONS KERNELS_SOURCE_DIR="${kernels}")
 
+add_executable(bulkhead-compiler confined.c)
+target_link_libraries(bulkhead-compiler PRIVATE CUDA::nvrtc)
+install(TARGETS bulkhead-compiler)
+
 # All but the tier policy. The runtime is static, and looks for the driver only when it is used.
-add_library(kernels-gpu OBJECT device.c memory.c programs.c tiers.c
+add_library(kernels-gpu OBJECT device.c memory.c programs.c tiers.c trace.c users.c
                                drill.cu interpreter.cu rows.cu scatter.cu selection.cu sort.cu)
 target_link_libraries(kernels-gpu PUBLIC kernels-compiler kernels-support CUDA::cudart_static
                                          Threads::Threads)

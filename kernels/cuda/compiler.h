@@ -40,6 +40,23 @@ char *gpu_generate(const gpu_signature *signature);
 bk_status gpu_compile(const gpu_signature *signature, int architecture, const char *cache_dir,
                       bk_counters *counters, void **cubin);
 
+/* `bulkhead-compiler ARCHITECTURE SECONDS ENTRY` reads a user's source, and writes the entry's
+ * symbol, a NUL, PTX, a NUL and a cubin. Otherwise it says why not on stderr and exits with one of
+ * these, or dies of SIGALRM when its time is up. */
+enum { GPU_COMPILER_REJECTED = 2, GPU_COMPILER_UNCONFINED, GPU_COMPILER_FAILED };
+
+typedef struct {
+    const char *program;
+    int architecture, seconds;
+    bk_counters *counters;
+} gpu_compiler;
+
+/* As bk_compile. */
+bk_status gpu_compile_source(const gpu_compiler *compiler, const char *source, const char *entry,
+                             bk_code *out, char **log);
+/* BK_INVALID unless the kernel takes parameters of these sizes and kinds. */
+bk_status gpu_check_parameters(const bk_code *code, const bk_parameter *parameters, int count);
+
 /* Files of bytes, found by the whole text of their key. A cache only saves time, so a failure of
  * any kind is a miss. Several processes may share a directory. */
 enum { GPU_CACHE_SIZE = 128 << 20 };

@@ -58,6 +58,9 @@ bk_status gpu_launch(bk_device *device, const void *kernel, int64_t blocks, cons
         return BK_OK;
     if (blocks > INT32_MAX)
         return bk_fail(BK_FAILED, "%" PRId64 " blocks of threads are too many for a GPU", blocks);
+    if (bk_tracer != NULL &&
+        gpu_trace_launch(device, kernel, (bk_shape){{blocks, 1, 1}, {GPU_BLOCK, 1, 1}, 0}) != BK_OK)
+        return BK_LOST;
     bk_count(&device->counters->launches);
     void *parameters[] = {(void *)parameter};
     return gpu_check(device,

@@ -136,10 +136,22 @@ void bk_array_unmap(bk_device *device, bk_mapping *mapping) {
     const size_t length = rounded(device, mapping->size);
     gpu_drain(device);
     driver.cuMemUnmap((CUdeviceptr)mapping->readable, length);
-    driver.cuMemUnmap((CUdeviceptr)mapping->writable, length);
+    if (mapping->writable != NULL)
+        driver.cuMemUnmap((CUdeviceptr)mapping->writable, length);
     driver.cuMemAddressFree((CUdeviceptr)mapping->readable - device->granularity,
                             reserved(device, length));
     *mapping = (bk_mapping){0};
+}
+
+bk_status bk_array_protect(bk_device *device, bk_mapping *mapping) {
+    const bk_status status = gpu_drain(device);
+    if (status != BK_OK || mapping->writable == NULL)
+        return status;
+    const CUresult result =
+        driver.cuMemUnmap((CUdeviceptr)mapping->writable, rounded(device, mapping->size));
+    if (result == CUDA_SUCCESS)
+        mapping->writable = NULL;
+    return gpu_check(device, result, "make an array read-only");
 }
 
 bk_status bk_pin(bk_device *device, void *host, int64_t size, void **address) {

@@ -175,6 +175,8 @@ static void enqueue(gpu_tiers *tiers, entry *e) {
 bk_status gpu_find_kernel(bk_device *device, const gpu_signature *signature, int64_t points,
                           const void **kernel) {
     const gpu_policy *policy = &gpu_tier_policy;
+    if (bk_tracer != NULL)
+        gpu_trace_code(signature);
     entry *e = find_or_add(device, signature);
     if (e == NULL)
         return bk_fail(BK_NO_MEMORY, "out of host memory");
