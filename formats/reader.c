@@ -75,7 +75,9 @@ char *af_take_header(af_reader *reader, uint64_t size, af_error *error) {
         return NULL;
     }
     char *text = malloc(size + 1);
-    if (text != NULL ? af_take(reader, text, size, error) : af_fail_errno(error)) {
+    if (text == NULL) {
+        af_fail_errno(error);
+    } else if (af_take(reader, text, size, error)) {
         text[size] = '\0';
         return text;
     }

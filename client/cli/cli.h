@@ -110,12 +110,16 @@ typedef struct {
     double parts[2];
 } number;
 
+typedef struct {
+    double value;
+    int digits, exponent; /* How many are significant, and the power of ten of the first. */
+} decimal;
+
 number element_at(const bh_array *array, int64_t index);
 void integer_text(char text[SIZE_TEXT_SIZE], const number *value);
 double round_to_dtype(double value, bh_dtype dtype); /* Its range is not limited. */
-/* The fewest significant digits that tell a finite value from its neighbours in dtype, and the
- * power of ten of the first. */
-int shortest_digits(double value, bh_dtype dtype, int *exponent);
+/* The fewest digits that tell a finite value from its neighbours in dtype. */
+decimal shortest_decimal(double value, bh_dtype dtype);
 void real_text(char text[SIZE_TEXT_SIZE], double value, bh_dtype dtype); /* As Python's repr. */
 
 /* print.c, json.c and status.c */

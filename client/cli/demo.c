@@ -97,7 +97,8 @@ static bool unmoved(const char *name, int64_t before, const char *meaning) {
 
 static bool show_table(const host_array *table) {
     puts("\n1. Store a table, and look up rows in NumPy's own words.\n");
-    return show("emb = table", "table", table, BH_OK) && say("emb.shape") && say("emb[[0, -1]]");
+    return show("emb = table", "table", table, BH_OK) && say("emb.shape") &&
+           say(table->rank > 1 ? "emb[[0, -1], :6]" : "emb[[0, -1]]");
 }
 
 static bool show_empty_array(void) {

@@ -84,32 +84,46 @@ double round_to_dtype(double value, bh_dtype dtype) {
     return dtype == BH_FLOAT32 || dtype == BH_COMPLEX64 ? round_to_bits(value, 24, -149) : value;
 }
 
-int shortest_digits(double value, bh_dtype dtype, int *exponent) {
+/* Rounds value to this many digits. Returns whether dtype would round that back to value. */
+static bool try_digits(double value, double nudge, bh_dtype dtype, int digits, decimal *out) {
     char text[SIZE_TEXT_SIZE];
+    snprintf(text, sizeof text, "%.*e", digits - 1, nudge != 0 ? value + nudge : value);
+    *out = (decimal){strtod(text, NULL), digits, (int)strtol(strrchr(text, 'e') + 1, NULL, 10)};
+    return round_to_dtype(out->value, dtype) == value;
+}
+
+static bool has_digits(double value, bh_dtype dtype, int digits, decimal *out) {
+    if (try_digits(value, 0, dtype, digits, out))
+        return true;
+    /* Floats are twice as far apart above a power of two, so rounding up may do instead. */
+    const double half_unit = copysign(0.5 * pow(10, out->exponent - digits + 1), value);
+    return dtype != BH_FLOAT64 && dtype != BH_COMPLEX128 &&
+           try_digits(value, half_unit, dtype, digits, out);
+}
+
+decimal shortest_decimal(double value, bh_dtype dtype) {
+    decimal found;
     int fewest = 1, enough = 17;
     while (fewest < enough) {
         const int digits = (fewest + enough) / 2;
-        snprintf(text, sizeof text, "%.*e", digits - 1, value);
-        if (round_to_dtype(strtod(text, NULL), dtype) == value)
+        if (has_digits(value, dtype, digits, &found))
             enough = digits;
         else
             fewest = digits + 1;
     }
-    snprintf(text, sizeof text, "%.*e", enough - 1, value);
-    *exponent = (int)strtol(strchrnul(text, 'e') + 1, NULL, 10);
-    return enough;
+    has_digits(value, dtype, enough, &found);
+    return found;
 }
 
 void real_text(char text[SIZE_TEXT_SIZE], double value, bh_dtype dtype) {
-    int exponent;
     if (!isfinite(value)) {
         snprintf(text, SIZE_TEXT_SIZE, "%s", isnan(value) ? "nan" : value < 0 ? "-inf" : "inf");
         return;
     }
-    const int digits = shortest_digits(value, dtype, &exponent);
-    const int decimals = digits - 1 - exponent;
-    if (exponent < -4 || exponent >= 16)
-        snprintf(text, SIZE_TEXT_SIZE, "%.*e", digits - 1, value);
+    const decimal brief = shortest_decimal(value, dtype);
+    const int decimals = brief.digits - 1 - brief.exponent;
+    if (brief.exponent < -4 || brief.exponent >= 16)
+        snprintf(text, SIZE_TEXT_SIZE, "%.*e", brief.digits - 1, brief.value);
     else
-        snprintf(text, SIZE_TEXT_SIZE, "%.*f", decimals > 1 ? decimals : 1, value);
+        snprintf(text, SIZE_TEXT_SIZE, "%.*f", decimals > 1 ? decimals : 1, brief.value);
 }

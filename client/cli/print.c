@@ -53,7 +53,7 @@ static void widen(int *width, size_t size) {
 }
 
 static void note_range(printer *to, const number *value) {
-    for (int p = 0; p < part_count(value); p++) {
+    for (int p = 0; p < 2; p++) { /* A part that it lacks is zero. */
         const double size = fabs(value->parts[p]);
         if (isfinite(size) && size > 0) {
             to->parts[p].least = fmin(to->parts[p].least, size);
@@ -74,12 +74,12 @@ static bool needs_exponents(const float_style *style, bh_dtype dtype) {
 static void float_text(char text[WORD_SIZE], const printer *to, const float_style *style,
                        double value, int decimals) {
     const bool fewest = decimals < 0;
-    if (fewest) {
-        int exponent;
-        decimals = shortest_digits(value, to->dtype, &exponent) - 1;
-        decimals -= style->scientific ? 0 : exponent;
-        decimals = decimals < 0 ? 0 : decimals > PRECISION ? PRECISION : decimals;
-    }
+    const decimal brief = shortest_decimal(value, to->dtype);
+    const int needed = brief.digits - 1 - (style->scientific ? 0 : brief.exponent);
+    if (fewest)
+        decimals = needed < 0 ? 0 : needed > PRECISION ? PRECISION : needed;
+    if (decimals == needed)
+        value = brief.value;
     const bool plus = style->imaginary && !signbit(value);
     snprintf(text, WORD_SIZE, style->scientific ? "%s%#.*e" : "%s%#.*f", plus ? "+" : "", decimals,
              value);

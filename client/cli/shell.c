@@ -42,7 +42,6 @@ static void start_editor(shell *in) {
         history(in->history, &event, H_LOAD, in->history_path);
     el_set(in->editor, EL_EDITOR, "emacs");
     el_set(in->editor, EL_PROMPT, prompt);
-    el_set(in->editor, EL_SIGNAL, 1);
     el_set(in->editor, EL_HIST, history, in->history);
     el_source(in->editor, NULL);
 }
@@ -60,6 +59,8 @@ static void remember(shell *in, const char *text) {
 /* The next line and its size, or NULL at the end of the input or on a signal. */
 static const char *read_line(shell *in, size_t *size) {
     if (in->editor != NULL) {
+        /* EL_SIGNAL would see to this, but it also passes signals on to our whole group. */
+        el_resize(in->editor);
         const char *line = el_gets(in->editor, &(int){0});
         *size = line != NULL ? strlen(line) : 0;
         return line;

@@ -9,7 +9,7 @@
 #include <utlist.h>
 
 void request_move(bh_result *result, stage to) {
-    if (result->stage != COLLECTED)
+    if (result->stage != COLLECTED) /* NOLINTNEXTLINE(*NullDereference): a list's links agree. */
         DL_DELETE(result->conn->requests[result->stage], result);
     result->stage = to;
     if (to != COLLECTED)

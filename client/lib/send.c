@@ -200,8 +200,9 @@ static void describe(argument *from, wire_argument *to, size_t *payload_size) {
 
 static void put_query(bh_result *result, wire_argument *wires, Bulkhead__Argument **list) {
     bh_query *query = &result->query;
+    const size_t count = query->count;
     size_t payload_size = 0;
-    for (size_t i = 0; i < query->count; i++) {
+    for (size_t i = 0; i < count; i++) {
         describe(&query->arguments[i], &wires[i], &payload_size);
         list[i] = &wires[i].argument;
     }
@@ -220,7 +221,7 @@ static void put_query(bh_result *result, wire_argument *wires, Bulkhead__Argumen
     if (result->id == 0)
         return;
     result->outcome = BH_OUTCOME_UNKNOWN;
-    for (size_t i = 0; i < query->count; i++) {
+    for (size_t i = 0; i < count; i++) {
         const argument *sent = &query->arguments[i];
         if (wires[i].payload != NULL)
             memcpy(payload + wires[i].array.payload_offset, wires[i].payload, sent->layout.bytes);
