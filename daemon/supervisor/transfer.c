@@ -368,8 +368,10 @@ static step admit_unshare(request *r) {
 const request_kind unshare_kind = {.admit = admit_unshare};
 
 void transfer_forget(connection *c) {
+    /* NOLINTBEGIN(clang-analyzer-unix.Malloc): it cannot see that HASH_DEL moves the head. */
     while (c->handles != NULL)
         handle_free(c, c->handles);
     while (c->shares != NULL)
         share_free(c, c->shares);
+    /* NOLINTEND(clang-analyzer-unix.Malloc) */
 }

@@ -12,7 +12,17 @@ import pytest
 
 from support import Daemon, wait_until
 from system import bulkhead_pb2 as pb
-from system.wire import MAX_PAYLOAD, SEALS, Client, Failure, Stored, framed, holdings, memfd
+from system.wire import (
+    MAX_PAYLOAD,
+    SEALS,
+    Client,
+    Failure,
+    Stored,
+    framed,
+    holdings,
+    memfd,
+    settled_holdings,
+)
 
 F_SEAL_FUTURE_WRITE = 0x10
 
@@ -21,16 +31,20 @@ F_SEAL_FUTURE_WRITE = 0x10
 def target():
     with Daemon() as daemon, Client(daemon) as bystander:
         bystander.query("kept = arange(100)")
-        yield daemon, bystander, holdings(bystander)
+        yield daemon, bystander, [settled_holdings(bystander)]
 
 
 @pytest.fixture
 def client(target):
     """A connection that may do its worst. Once it closes, all must be as it was."""
-    daemon, bystander, before = target
+    daemon, bystander, baseline = target
     with Client(daemon) as connection:
         yield connection
-    wait_until(lambda: holdings(bystander) == before, "return to the same fds, workers and memory")
+    before = baseline[0]
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: holdings(bystander) == before, "return to the same holdings", 10)
+    baseline[0] = holdings(bystander)  # So that one leak fails one test.
+    assert baseline[0] == before
     assert bystander.query("kept[[3, 99]]").tolist() == [3, 99]
 
 

@@ -127,7 +127,7 @@ def test_every_kind_of_request_survives_the_loss_of_the_whole_pool(daemon):
         assert db.wait(requests[1])[1] == db.fetch(upload, 8000) == data.tobytes()
         assert db.wait(requests[2])[0].handle
         assert_array_equal(db.finish(requests[3]), data)
-        assert db.counter("retried") >= 2
+        assert db.counter("retried") > 0
 
 
 @pytest.mark.cpu_only

@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import struct
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -222,6 +223,17 @@ def holdings(client):
     fds = {pid: len(os.listdir(f"/proc/{pid}/fd")) for pid in pids}
     shared = {pid: Path(f"/proc/{pid}/maps").read_text().count("memfd:") for pid in pids}
     return fds, shared, status["memory"], status["arrays"], status["connections"]
+
+
+def settled_holdings(client):
+    """The same, once spares have caught up and fds have been closed, which nothing announces."""
+
+    def settled():
+        first = holdings(client)
+        time.sleep(0.3)
+        return holdings(client) == first and first
+
+    return wait_until(settled, "rest")
 
 
 def process_state(pid):
