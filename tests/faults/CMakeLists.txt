@@ -16,6 +16,10 @@ target_sources(worker-sabotaged PRIVATE sabotage.c)
 target_link_options(worker-sabotaged PRIVATE
                     LINKER:--wrap=bk_open,--wrap=bk_run,--wrap=bk_wait,--wrap=frame_send)
 
+worker_variant(torn bulkhead-worker-cpu kernels-cpu)
+target_sources(worker-torn PRIVATE tear.c)
+target_link_options(worker-torn PRIVATE LINKER:--wrap=bk_probe,--wrap=bk_run)
+
 worker_variant(unjournalled bulkhead-worker-cpu kernels-cpu)
 target_sources(worker-unjournalled PRIVATE unjournalled.c)
 target_link_options(worker-unjournalled PRIVATE LINKER:--wrap=journal_save)
