@@ -18,7 +18,7 @@ target_link_options(worker-sabotaged PRIVATE
 
 worker_variant(torn bulkhead-worker-cpu kernels-cpu)
 target_sources(worker-torn PRIVATE tear.c)
-target_link_options(worker-torn PRIVATE LINKER:--wrap=bk_probe,--wrap=bk_run)
+target_link_options(worker-torn PRIVATE LINKER:--wrap=bk_probe_with,--wrap=bk_run)
 
 worker_variant(unjournalled bulkhead-worker-cpu kernels-cpu)
 target_sources(worker-unjournalled PRIVATE unjournalled.c)

@@ -14,9 +14,9 @@ static struct { int32_t deaths, tasks[2]; } * plan;
 
 static bool probing; /* A spare's tasks do not count. */
 
-bk_status __real_bk_probe(bk_device *device);
+bk_status __real_bk_probe_with(bk_device *device, int64_t *host, void *address);
 bk_status __real_bk_run(bk_device *device, const bk_task *task);
-bk_status __wrap_bk_probe(bk_device *device);
+bk_status __wrap_bk_probe_with(bk_device *device, int64_t *host, void *address);
 bk_status __wrap_bk_run(bk_device *device, const bk_task *task);
 
 __attribute__((constructor)) static void map_plan(void) {
@@ -45,9 +45,9 @@ static void run_half(bk_device *device, bk_task task) {
         abort();
 }
 
-bk_status __wrap_bk_probe(bk_device *device) {
+bk_status __wrap_bk_probe_with(bk_device *device, int64_t *host, void *address) {
     probing = true;
-    const bk_status status = __real_bk_probe(device);
+    const bk_status status = __real_bk_probe_with(device, host, address);
     probing = false;
     return status;
 }

@@ -75,4 +75,4 @@ def test_a_torn_task(db, plan, text, size):
     tasks = next(step for step in itertools.count() if deaths_with(step) == 0)
     assert tasks > 0
     # The last task leaves the most to recover. The second count runs on into the retry.
-    assert next(step for step in itertools.count() if deaths_with(tasks - 1, step) == 1) >= tasks
+    assert next(step for step in itertools.count() if deaths_with(tasks - 1, step) < 2) >= tasks
