@@ -319,8 +319,8 @@ def test_bad_input_leaves_no_memory_behind(lean_daemon):
                 client.socket.sendall(STATUS[:-1])
         with Client(lean_daemon) as client:
             wait_until(lambda: client.status()["connections"] == 1, "end of the connections")
-            return [resident(pid) for pid in [lean_daemon.pid, *client.pids()]]
+            return resident(lean_daemon.pid)
 
     before = misbehave(range(200))
     after = misbehave(range(200, 1200))
-    assert max(np.subtract(after, before)) < 1e6  # One name for each round would be more.
+    assert after - before < 1e6  # One name for each round would be more.

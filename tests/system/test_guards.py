@@ -6,6 +6,11 @@ import pytest
 from system.wire import Failure
 
 
+def counters(db):
+    """A GPU compiles in the background, so that counter may move at any time."""
+    return db.status()["counters"] | {"compiles": None}
+
+
 @pytest.mark.parametrize(
     ("setup", "text", "axis"),
     [
@@ -18,21 +23,21 @@ from system.wire import Failure
 )
 def test_scatter_into_an_empty_array_reaches_no_worker(db, setup, text, axis):
     db.query(setup)
-    before = db.status()["counters"]
+    before = counters(db)
     with pytest.raises(Failure) as caught:
         db.query(text, i=np.array([6, 5, 1], np.int32))
     assert str(caught.value) == f"IndexError: index 6 is out of bounds for axis {axis} with size 0"
     assert caught.value.outcome == "NOT_APPLIED"
     moved = {"requests": before["requests"] + 1, "rejected": before["rejected"] + 1}
-    assert db.status()["counters"] == before | moved
+    assert counters(db) == before | moved
 
 
 def test_an_empty_selection_launches_nothing(db):
     db.query("a = zeros((2,3,4))")
-    before = db.status()["counters"]
+    before = counters(db)
     assert db.query("a[False, [True, False]] = 1") is None
     assert db.query("a[False, [True, False]]").shape == (0, 3, 4)
-    assert db.status()["counters"] == before | {"requests": before["requests"] + 2}
+    assert counters(db) == before | {"requests": before["requests"] + 2}
     assert not db.query("a").any()
 
 

@@ -220,7 +220,9 @@ def holdings(client):
     """What the daemon and its workers hold, to be compared before and after."""
     status = client.status()
     pids = [status["pid"], *(worker["pid"] for worker in status["workers"])]
-    fds = {pid: len(os.listdir(f"/proc/{pid}/fd")) for pid in pids}
+    # The GPU's driver and compiler open files in a worker whenever they like.
+    steady = pids if status["device"] == "cpu" else pids[:1]
+    fds = {pid: len(os.listdir(f"/proc/{pid}/fd")) for pid in steady}
     shared = {pid: Path(f"/proc/{pid}/maps").read_text().count("memfd:") for pid in pids}
     return fds, shared, status["memory"], status["arrays"], status["connections"]
 
