@@ -1,7 +1,14 @@
+/* Reading the settings: defaults, then the file, then the flags.
+ *
+ * A reading is made apart from config and adopted only if all of it is good. So a reload can be
+ * read in another thread, where a slow disk or directory service holds up nobody. */
 #include "daemon/supervisor/config.h"
 
+#include <errno.h>
 #include <getopt.h>
+#include <ini.h>
 #include <sched.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <strings.h>
 #include <sys/resource.h>
@@ -9,133 +16,164 @@
 
 #include "daemon/common/base.h"
 #include "daemon/common/text.h"
+#include "daemon/supervisor/settings.h"
 
 /* Polling pays only if the client, the supervisor and the worker each have a core to spin on. */
-enum { CORES_FOR_POLLING = 4, OWN_FDS = 256, EXIT_USAGE = 2 };
+enum { CORES_FOR_POLLING = 4, OWN_FDS = 256, EXIT_USAGE = 2, MAX_LINE = 8192, MAX_LINES = 10000 };
+/* What getopt returns, apart from '?' and the rows of the table. */
+enum { CONFIG = 256, CHECK, EXIT_WITH_STDIN, HELP, VERSION };
+
+struct reading {
+    settings values;
+    char *texts[MAX_SETTINGS]; /* By row. NULL where there is none. */
+    int lines[MAX_SETTINGS];   /* Where the file sets each, or 0. */
+    FILE *file;
+    int line;
+    char error[2 * COMPLAINT_SIZE]; /* The first, or "". */
+};
 
 settings config;
 
-static const char usage[] =
-    "Usage: bulkheadd [OPTION]...\n"
-    "Keeps arrays on a GPU, answers indexing requests on them, and survives GPU faults.\n"
-    "\n"
-    "  --socket PATH        where to listen (default: $XDG_RUNTIME_DIR/bulkhead.sock,\n"
-    "                       or /run/bulkhead.sock for root)\n"
-    "  --device DEVICE      auto, cpu, cuda or cuda:N (default: auto)\n"
-    "  --workers N          serving workers (default: 1)\n"
-    "  --spares N           warm spares (default: 1)\n"
-    "  --state-dir DIR      for compiled code (default: $STATE_DIRECTORY, or\n"
-    "                       $XDG_STATE_HOME/bulkhead)\n"
-    "  --memory SIZE        the memory budget, such as 8G (default: from the device)\n"
-    "  --timeout DURATION   the deadline of a request that sets none (default: 60s)\n"
-    "  --watchdog DURATION  how long a worker may make no progress (default: 10s)\n"
-    "  --poll DURATION      how long to poll after activity (default: 200us, or 0 with\n"
-    "                       fewer than 4 cores)\n"
-    "  --exit-with-stdin    stop when standard input, a pipe or socket, is closed\n"
-    "  --help, --version\n";
+static const char *file_path;
+static char *flags[MAX_SETTINGS];
+static reading *in_force;
 
-typedef struct {
-    const char *suffix;
-    uint64_t scale;
-} unit;
-
-static bool parse_quantity(const char *text, const unit *units, uint64_t *out) {
-    const size_t digits = strspn(text, "0123456789.");
-    char *end;
-    const long double number = strtold(text, &end);
-    if (digits == 0 || end != text + digits)
-        return false;
-    end += *end == ' ';
-    while (units->suffix != NULL && strcasecmp(end, units->suffix) != 0)
-        units++;
-    if (number * units->scale > 0x1p60L || (units->suffix == NULL && (number != 0 || *end != '\0')))
-        return false;
-    *out = (uint64_t)(number * units->scale + 0.5L);
-    return true;
+static void print_help(void) {
+    static const char *const forms[] = {
+        [PATH] = "PATH",         [COUNT] = "N",       [SIZE] = "SIZE",
+        [DURATION] = "DURATION", [DEVICE] = "DEVICE", [MEMBERS] = "USER,@GROUP,..."};
+    puts("Usage: bulkheadd [OPTION]...\n"
+         "Keeps arrays on a GPU, answers indexing requests on them, and survives GPU faults.\n\n"
+         "  --config FILE\n      read settings from an INI file, and again on SIGHUP\n"
+         "  --check\n      check the settings, print them, and exit\n"
+         "  --exit-with-stdin\n      stop when standard input, a pipe or socket, is closed\n"
+         "  --help, --version\n\n"
+         "Each setting is also a line of the file, such as 'spares = 2'. A flag wins.\n");
+    for (const setting *row = setting_table; row->name != NULL; row++) {
+        printf("  --%s %s\n      %s", row->name, forms[row->type], row->help);
+        if (row->fallback != NULL)
+            printf(" (default: %s)", row->fallback);
+        putchar('\n');
+    }
 }
 
-bool parse_size(const char *text, uint64_t *bytes) {
-    static const unit units[] = {{"", 1},
-                                 {"B", 1},
-                                 {"K", 1 << 10},
-                                 {"KB", 1 << 10},
-                                 {"KiB", 1 << 10},
-                                 {"M", 1 << 20},
-                                 {"MB", 1 << 20},
-                                 {"MiB", 1 << 20},
-                                 {"G", 1 << 30},
-                                 {"GB", 1 << 30},
-                                 {"GiB", 1 << 30},
-                                 {"T", 1ULL << 40},
-                                 {"TB", 1ULL << 40},
-                                 {"TiB", 1ULL << 40},
-                                 {NULL, 0}};
-    return parse_quantity(text, units, bytes);
+/* Returns 0, which tells inih to stop. */
+__attribute__((format(printf, 2, 3))) static int bad_line(reading *r, const char *format, ...) {
+    char text[COMPLAINT_SIZE + 64];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (r->error[0] == '\0')
+        snprintf(r->error, sizeof r->error, "%.400s:%d: %s", file_path, r->line, text);
+    return 0;
 }
 
-bool parse_duration(const char *text, uint64_t *ns) {
-    static const unit units[] = {{"us", MICROSECOND},  {"ms", MILLISECOND},  {"s", SECOND},
-                                 {"min", 60 * SECOND}, {"h", 3600 * SECOND}, {NULL, 0}};
-    return parse_quantity(text, units, ns);
+static bool set(reading *r, int i, const char *text, char complaint[COMPLAINT_SIZE]) {
+    free(r->texts[i]);
+    r->texts[i] = memcpy(must_allocate(strlen(text) + 1), text, strlen(text));
+    return setting_parse(&setting_table[i], r->texts[i], &r->values, complaint);
 }
 
-static bool parse_count(const char *text, int least, int most, int *out) {
-    char *end;
-    const long count = strtol(text, &end, 10);
-    *out = (int)count;
-    return end != text && *end == '\0' && count >= least && count <= most;
+/* inih would take a long line for two, and cut one at a NUL. */
+static char *next_line(char *line, int room, void *context) {
+    reading *r = context;
+    int size = 0;
+    for (int byte = 0; byte != '\n' && size < room - 1 && (byte = getc(r->file)) != EOF;)
+        line[size++] = (char)byte;
+    line[size] = '\0';
+    r->line += size > 0;
+    if (strlen(line) < (size_t)size)
+        bad_line(r, "there is a NUL byte, as in UTF-16; save the file as UTF-8");
+    else if (strcspn(line, "\r") + 2 < (size_t)size)
+        bad_line(r, "there is a CR within the line; lines must end with LF or CRLF");
+    else if (size == room - 1 || r->line > MAX_LINES)
+        bad_line(r, "the limits are %d lines of %d bytes", MAX_LINES, MAX_LINE - 2);
+    return size > 0 && r->error[0] == '\0' ? line : NULL;
 }
 
-static bool parse_device(const char *text) {
-    config.ordinal = 0;
-    config.device = strcmp(text, "auto") == 0  ? DEVICE_AUTO
-                    : strcmp(text, "cpu") == 0 ? DEVICE_CPU
-                                               : DEVICE_CUDA;
-    return config.device != DEVICE_CUDA || strcmp(text, "cuda") == 0 ||
-           (strncmp(text, "cuda:", 5) == 0 && parse_count(text + 5, 0, 1023, &config.ordinal));
+static int on_line(void *context, const char *section, const char *name, const char *value) {
+    reading *r = context;
+    char complaint[COMPLAINT_SIZE], key[64];
+    snprintf(key, sizeof key, "%s", name);
+    for (char *at = key; (at = strchr(at, '_')) != NULL;)
+        *at = '-';
+    int i = 0;
+    while (setting_table[i].name != NULL && strcasecmp(setting_table[i].name, key) != 0)
+        i++;
+    if (section[0] != '\0' && strcasecmp(section, "bulkhead") != 0)
+        return bad_line(r, "'%s' is in [%s], and the only section is [bulkhead]", name, section);
+    if (setting_table[i].name == NULL)
+        return bad_line(r, "unknown setting '%s'; bulkheadd --help lists them", name);
+    if (r->lines[i] != 0)
+        return bad_line(r, "%s is already set on line %d", name, r->lines[i]);
+    r->lines[i] = r->line;
+    if (setting_table[i].type == PATH && value[0] != '/')
+        return bad_line(r, "%s must be an absolute path without quotes, not '%s'", name, value);
+    return set(r, i, value, complaint) ? 1 : bad_line(r, "%s %s", name, complaint);
 }
 
-/* Returns NULL, or what the value should have been. */
-static const char *set(int option, char *value) {
-    switch (option) {
-    case 's':
-        config.socket = value;
-        return value[0] != '\0' ? NULL : "a path";
-    case 'S':
-        config.state_dir = value;
-        return value[0] != '\0' ? NULL : "a path";
-    case 'd':
-        return parse_device(value) ? NULL : "auto, cpu, cuda or cuda:N";
-    case 'w':
-        return parse_count(value, 1, MAX_SERVING, &config.workers) ? NULL : "from 1 to 16";
-    case 'p':
-        return parse_count(value, 0, MAX_SPARES, &config.spares) ? NULL : "from 0 to 8";
-    case 'm':
-        return parse_size(value, &config.memory) && config.memory >= 1 << 20
-                   ? NULL
-                   : "a size of at least 1M, such as 8G";
-    case 't':
-        return parse_duration(value, &config.timeout_ns) && config.timeout_ns > 0
-                   ? NULL
-                   : "a duration above 0, such as 30s";
-    case 'W':
-        return parse_duration(value, &config.watchdog_ns) && config.watchdog_ns >= SECOND / 2
-                   ? NULL
-                   : "a duration of at least 500ms";
-    case 'P':
-        return parse_duration(value, &config.poll_ns) ? NULL : "a duration, such as 200us";
-    case 'e':
-        config.exit_with_stdin = true;
-        return NULL;
-    case 'h':
-        fputs(usage, stdout);
-        exit(EXIT_SUCCESS);
-    case 'v':
-        puts("bulkheadd " BULKHEAD_VERSION);
-        exit(EXIT_SUCCESS);
-    default:
-        fputs("Try 'bulkheadd --help'.\n", stderr);
-        exit(EXIT_USAGE);
+static void read_file(reading *r) {
+    ini_allow_multiline = false;
+    ini_inline_comment_prefixes = "#;";
+    ini_max_line = MAX_LINE;
+    ini_stop_on_first_error = true;
+    r->file = fopen(file_path, "re");
+    if (r->file != NULL && ini_parse_stream(next_line, r, on_line, r) != 0)
+        bad_line(r, "expected 'name = value', '[bulkhead]' or a comment");
+    if (r->file == NULL || ferror(r->file))
+        snprintf(r->error, sizeof r->error, "cannot read %.400s: %s", file_path, strerror(errno));
+    if (r->file != NULL)
+        fclose(r->file);
+}
+
+reading *config_reread(void) {
+    reading *r = must_allocate(sizeof *r);
+    char complaint[COMPLAINT_SIZE];
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) >= CORES_FOR_POLLING)
+        r->values.poll_ns = 200 * MICROSECOND;
+    for (int i = 0; setting_table[i].name != NULL; i++)
+        if (setting_table[i].fallback != NULL && !set(r, i, setting_table[i].fallback, complaint))
+            abort();
+    if (file_path != NULL)
+        read_file(r);
+    for (int i = 0; setting_table[i].name != NULL && r->error[0] == '\0'; i++)
+        if (flags[i] != NULL && !set(r, i, flags[i], complaint))
+            snprintf(r->error, sizeof r->error, "--%s %s", setting_table[i].name, complaint);
+    for (int i = 0; setting_table[i].name != NULL && r->error[0] == '\0'; i++)
+        if (flags[i] != NULL && r->lines[i] != 0)
+            log_line("%s:%d: the flag --%s wins over this line", file_path, r->lines[i],
+                     setting_table[i].name);
+    return r;
+}
+
+static bool same_text(const char *a, const char *b) {
+    return a == NULL || b == NULL ? a == b : strcmp(a, b) == 0;
+}
+
+bool config_adopt(reading *r, char *remark, size_t room) {
+    const bool good = r->error[0] == '\0';
+    snprintf(remark, room, "%s", r->error);
+    for (int i = 0; setting_table[i].name != NULL; i++) {
+        const setting *row = &setting_table[i];
+        const size_t used = strlen(remark);
+        if (good && row->live)
+            memcpy((char *)&config + row->offset, (char *)&r->values + row->offset, row->size);
+        else if (good && !same_text(r->texts[i], in_force->texts[i]))
+            snprintf(remark + used, room - used, "%s%s", used > 0 ? ", " : "", row->name);
+        free(r->texts[i]);
+    }
+    free(r);
+    return good;
+}
+
+static void print_settings(const reading *r) {
+    for (int i = 0; setting_table[i].name != NULL; i++) {
+        char text[4 * MAX_LINE];
+        text_escape(text, sizeof text, r->texts[i] != NULL ? r->texts[i] : "");
+        printf(r->texts[i] != NULL ? "%s = %s\n" : "# %s is not set%s\n", setting_table[i].name,
+               text);
     }
 }
 
@@ -184,41 +222,58 @@ static void share_out_fds(void) {
 }
 
 void config_read(int argc, char **argv) {
-    static const struct option options[] = {
-        {"socket", required_argument, NULL, 's'},
-        {"state-dir", required_argument, NULL, 'S'},
-        {"device", required_argument, NULL, 'd'},
-        {"workers", required_argument, NULL, 'w'},
-        {"spares", required_argument, NULL, 'p'},
-        {"memory", required_argument, NULL, 'm'},
-        {"timeout", required_argument, NULL, 't'},
-        {"watchdog", required_argument, NULL, 'W'},
-        {"poll", required_argument, NULL, 'P'},
-        {"exit-with-stdin", no_argument, NULL, 'e'},
-        {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'v'},
-        {0},
+    struct option options[MAX_SETTINGS + 5] = {
+        {"config", required_argument, NULL, CONFIG},
+        {"check", no_argument, NULL, CHECK},
+        {"exit-with-stdin", no_argument, NULL, EXIT_WITH_STDIN},
+        {"help", no_argument, NULL, HELP},
+        {"version", no_argument, NULL, VERSION},
     };
-    cpu_set_t cores;
-    const bool few =
-        sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) < CORES_FOR_POLLING;
-    config = (settings){.workers = 1,
-                        .spares = 1,
-                        .timeout_ns = 60 * SECOND,
-                        .watchdog_ns = 10 * SECOND,
-                        .poll_ns = few ? 0 : 200 * MICROSECOND};
+    for (int i = 0; setting_table[i].name != NULL; i++)
+        options[5 + i] = (struct option){setting_table[i].name, required_argument, NULL, i};
 
-    for (int option, index; (option = getopt_long(argc, argv, "", options, &index)) != -1;) {
-        const char *expected = set(option, optarg);
-        if (expected != NULL) {
-            log_line("--%s must be %s, not '%s'", options[index].name, expected, optarg);
+    bool check = false, exit_with_stdin = false;
+    for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
+        switch (option) {
+        case CONFIG:
+            file_path = optarg;
+            break;
+        case CHECK:
+            check = true;
+            break;
+        case EXIT_WITH_STDIN:
+            exit_with_stdin = true;
+            break;
+        case HELP:
+            print_help();
+            exit(EXIT_SUCCESS);
+        case VERSION:
+            puts("bulkheadd " BULKHEAD_VERSION);
+            exit(EXIT_SUCCESS);
+        case '?':
+            fputs("Try 'bulkheadd --help'.\n", stderr);
             exit(EXIT_USAGE);
+        default:
+            flags[option] = optarg;
         }
     }
     if (optind < argc) {
         log_line("unexpected argument '%s'; try 'bulkheadd --help'", argv[optind]);
         exit(EXIT_USAGE);
     }
+    in_force = config_reread();
+    if (in_force->error[0] != '\0') {
+        log_line("%s", in_force->error);
+        exit(EXIT_USAGE);
+    }
+    if (check) {
+        if (file_path == NULL)
+            log_line("no file was checked, as there is no --config");
+        print_settings(in_force);
+        exit(EXIT_SUCCESS);
+    }
+    config = in_force->values;
+    config.exit_with_stdin = exit_with_stdin;
     choose_paths();
     share_out_fds();
 }

@@ -3,13 +3,13 @@
 #define BULKHEAD_SUPERVISOR_CONFIG_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 enum {
     MAX_NAME_SIZE = 1024,
     MAX_ARGUMENTS = 64,
-    MAX_SERVING = 16,
-    MAX_SPARES = 8,
+    MAX_MEMBERS = 256, /* Users and groups named for one role. */
     /* In all. Each takes an fd, and an array takes four of a worker's 65,530 mappings. */
     MAX_ARRAYS = 10000, /* Stored, or behind handles. */
     MAX_BUFFERS = 2048,
@@ -26,6 +26,18 @@ enum {
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_choice;
 
 typedef struct {
+    uint32_t id;
+    bool group;
+} member;
+
+typedef struct {
+    bool everyone;
+    int count;
+    member list[MAX_MEMBERS];
+} members;
+
+/* A new setting is a field here and a row in settings.c. */
+typedef struct {
     char *socket, *state_dir; /* state_dir may be NULL. */
     device_choice device;
     int ordinal;
@@ -38,8 +50,15 @@ typedef struct {
 
 extern settings config;
 
-/* Fills config. Exits after --help, --version or a mistake. */
+/* Fills config. Exits after --help, --version, --check or a mistake. */
 void config_read(int argc, char **argv);
+
+typedef struct reading reading;
+/* Reads the file again. It blocks, and may be called in any thread, one at a time. */
+reading *config_reread(void);
+/* Frees the reading. If it is good, it changes config and lists in remark the changes that need a
+ * restart. If not, it returns false and says why there. */
+bool config_adopt(reading *r, char *remark, size_t room);
 
 /* Each returns false if the text is not such a quantity: "1.5G", "512MiB"; "250ms", "2s". */
 bool parse_size(const char *text, uint64_t *bytes);
