@@ -1,7 +1,8 @@
 /* The back end: what a worker needs of its device. cpu/ and cuda/ each implement all of it.
  *
  * One thread uses a device. Tasks run in the order given, and may still be running when bk_run
- * returns: only bk_wait says that they are over and their stores visible to other processes. */
+ * returns, or be held back to share a launch: only bk_wait says that they are over and their stores
+ * visible to other processes. */
 #ifndef BULKHEAD_KERNELS_KERNELS_H
 #define BULKHEAD_KERNELS_KERNELS_H
 
@@ -38,6 +39,10 @@ typedef struct {
     int threads;           /* For the CPU. 0 means one for each core. */
     const char *cache_dir; /* For compiled code. NULL keeps it in memory. */
     bk_counters *counters; /* Outlives the device. */
+/* A second device for the thread that has the first, whose tasks overtake the first's. It has its
+ * own scratch and bad-index flag, and may use the first's mappings and pinned memory, which must
+ * stay until it has waited. Its tasks and scratch never wait for the first's. */
+bool urgent;
 } bk_options;
 
 typedef struct {
@@ -95,6 +100,8 @@ int64_t bk_scratch_held(const bk_device *device);
 bk_status bk_run(bk_device *device, const bk_task *task);
 /* *bad_index says whether any task met a bad index since the last wait. */
 bk_status bk_wait(bk_device *device, bool *bad_index);
+/* Whether bk_wait would have to wait. It never blocks, and keeps progress moving. */
+bool bk_is_busy(bk_device *device);
 
 /* Users' kernels, in CUDA C. A back end that has none says BK_UNSUPPORTED. */
 

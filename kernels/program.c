@@ -1,10 +1,13 @@
-/* Questions about a program that decide how to walk its space. */
+/* Questions about a task that decide how to walk it. */
 #include <stdlib.h>
 
+#include "kernels/scalar.h"
 #include "kernels/support.h"
 
-/* Beyond this many bytes, one jump through memory is as slow as another. */
-enum { FAR = 64 };
+enum {
+FAR = 64, /* Beyond this many bytes, one jump through memory is as slow as another. */
+TILE = 32,
+};
 
 int bk_step_inputs(const bk_step *step, int inputs[3]) {
     static const int most[] = {[BK_CONSTANT] = 0, [BK_POSITION] = 0, [BK_LOAD] = 1, [BK_INDEX] = 2,
@@ -72,3 +75,47 @@ void bk_move_axis(bk_program *program, int from, int to) {
     for (int i = 0; i < program->operand_count; i++)
         bk_move_entry(program->operands[i].stride, from, to);
 }
+
+/* Splits off the low part of an axis, as a new last axis. */
+static void split_axis(bk_program *program, bk_operand *output, int axis, int64_t low) {
+    const int last = program->rank++;
+    program->shape[axis] /= low;
+    program->shape[last] = low;
+    for (int i = 0; i <= program->operand_count; i++) {
+        int64_t *stride = i < program->operand_count ? program->operands[i].stride : output->stride;
+        stride[last] = stride[axis];
+        stride[axis] *= low;
+    }
+}
+
+void bk_tile(bk_program *program, bk_operand *output) {
+    const int last = program->rank - 1;
+    if (program->rank + 2 > BK_MAX_RANK || program->shape[last] % TILE != 0)
+        return;
+    for (int axis = 0; axis < last; axis++) {
+        bool dense = false;
+        for (int i = 0; i < program->operand_count; i++)
+            dense |= program->operands[i].data != NULL && program->operands[i].stride[axis] == 1 &&
+                     program->operands[i].stride[last] >= TILE;
+        if (dense && program->shape[axis] % TILE == 0) {
+            split_axis(program, output, axis, TILE);
+            split_axis(program, output, last, TILE);
+            return;
+        }
+    }
+}
+
+bool bk_only_adds(const bk_scatter *scatter) {
+#define LIST_ADD(cls) BK_ADD_##cls,
+    static const uint8_t adds[] = {BK_CLASSES(LIST_ADD)};
+    static const uint8_t narrows[BK_DTYPE_COUNT] = {
+        [BK_INT8] = BK_WRAP_INT8,       [BK_INT16] = BK_WRAP_INT16,
+        [BK_INT32] = BK_WRAP_INT32,     [BK_UINT8] = BK_WRAP_UINT8,
+        [BK_UINT16] = BK_WRAP_UINT16,   [BK_UINT32] = BK_WRAP_UINT32,
+        [BK_FLOAT16] = BK_F_TO_FLOAT16, [BK_BFLOAT16] = BK_F_TO_BFLOAT16};
+    const bk_chain *update = &scatter->update;
+    const bk_dtype dtype = scatter->target.base.dtype;
+    return update->count > 0 && update->ops[0] == adds[bk_dtype_class(dtype)] &&
+           (update->count == 1 || (update->count == 2 && update->ops[1] == narrows[dtype]));
+}
+

@@ -57,6 +57,13 @@ bool bk_reduce_across(const bk_reduce *reduce);
 void bk_move_entry(int64_t *entries, int from, int to);
 void bk_move_axis(bk_program *program, int from, int to);
 
+/* In a transposition, loads run along one axis and stores along another. This cuts both into tiles,
+ * if their lengths allow, so that neighbouring points use whole cache lines of each. */
+void bk_tile(bk_program *program, bk_operand *output);
+
+/* Whether the update is an addition, followed at most by what the store does anyway. */
+bool bk_only_adds(const bk_scatter *scatter);
+
 /* A cache of allocations. Tasks run in order, so a block can be handed out again while the tasks
  * of its last holder are still running. */
 typedef struct bk_block bk_block;

@@ -138,17 +138,29 @@ typedef struct {
     const int64_t *begin, *end; /* NULL without segments. */
 } bk_reduce;
 
+/* Row r is at data[r] * stride, with the index bounded as a BK_INDEX step would. data is dense, and
+ * nothing changes it meanwhile. */
+typedef struct {
+    const void *data;
+    bk_dtype dtype;
+    bk_bounds bounds;
+    int64_t length, stride;
+} bk_ids;
+
 /* Acts as a loop over the target's rows in order. Element w (in C order) of row r gets the value
  * values[r * row_stride + w * column_stride]: as it is when update is empty, so that the last
  * duplicate wins, and otherwise as update(element, value). */
 typedef struct {
-    bk_region target; /* Has offsets, and is not empty. */
+    bk_region target; /* Not empty. */
     const void *values;
     bk_dtype dtype; /* Of values. The target's, when update is empty. */
     int64_t row_stride, column_stride;
     bk_chain update;
     bk_op combine; /* Two values for one element may first be merged by this, unless BK_SAME. */
     bool carry;    /* An element must stay in its class, unrounded, until its last update. */
+/* Places the rows if the target has no offsets, and then its lowest and highest are not used. A
+ * bad index does not keep the other rows from being stored. */
+bk_ids ids;
 } bk_scatter;
 
 /* Notes the points where the program's value is not zero. The selection has bk_selection_size()
@@ -158,11 +170,20 @@ typedef struct {
     void *selection;
 } bk_pack;
 
-/* Lists the points of a selection that has any, as ascending positions in C order. */
+/* Visits the points of a selection that has any. The jth, in C order, is at position p. The two
+ * sides are dense, and do not overlap. */
 typedef struct {
     const void *selection;
     int64_t points; /* In the space that was packed. */
-    int64_t *positions;
+    enum {
+BK_POSITIONS, /* to[j] = p, as an int64_t */
+BK_COMPRESS, /* to[j] = from[p] */
+BK_EXPAND, /* to[p] = from[j * from_stride] */
+} mode;
+void *to;
+const void *from;
+int size; /* Of an element: 1, 2, 4, 8 or 16. Both sides are aligned to it, or to 8. */
+int64_t from_stride; /* 0 or 1 */
 } bk_unpack;
 
 /* Room for a header, and a bit for each point and two counts for each 1,024. */

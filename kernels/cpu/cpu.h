@@ -60,6 +60,9 @@ cpu_patch cpu_tile_patch(cpu_thread *thread, const bk_operand *operand, int offs
 const void *cpu_apply_chain(const bk_chain *chain, const void *x, const void *y, int count,
                             cpu_buffer spare[2]);
 
+/* Turns up to a tile of ids into offsets. It uses the first spare buffer. */
+void cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count, int64_t *offsets);
+
 void cpu_map(bk_device *device, const bk_map *map);
 bk_status cpu_reduce(bk_device *device, const bk_reduce *reduce);
 bk_status cpu_scatter(bk_device *device, const bk_scatter *scatter);

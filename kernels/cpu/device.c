@@ -34,7 +34,7 @@ static int count_cores(void) {
 }
 
 bk_status bk_open(const bk_options *options, bk_device **out) {
-    const int count = options->threads > 0 ? options->threads : count_cores();
+    const int count = options->urgent ? 1 : options->threads > 0 ? options->threads : count_cores();
     bk_device *device = malloc(sizeof *device);
     cpu_thread *threads = aligned_alloc(_Alignof(cpu_thread), count * sizeof *threads);
     if (device == NULL || threads == NULL) {
@@ -168,6 +168,11 @@ bk_status bk_run(bk_device *device, const bk_task *task) {
         break;
     }
     return BK_OK;
+}
+
+bool bk_is_busy(bk_device *device) {
+(void)device;
+return false;
 }
 
 bk_status bk_wait(bk_device *device, bool *bad_index) {

@@ -22,7 +22,7 @@ static int count_of(const cpu_thread *thread, cpu_extent extent) {
 /* A step's values, repeated into a spare buffer if it has fewer than count. */
 static const void *spread(cpu_thread *thread, int step, int count, int spare) {
     const int have = count_of(thread, thread->extents[step]);
-    if (have == count)
+    if (have >= count || have == 0)
         return thread->values[step];
     void *out = &thread->spare[spare];
     cpu_classes[thread->program->steps[step].type].repeat(out, thread->values[step], have,

@@ -6,7 +6,7 @@ typedef struct {
     int64_t points, jobs;
     uint64_t *bits;
     int64_t *before;
-    int64_t *positions;
+    const bk_unpack *unpack;
 } selection;
 
 static selection selection_at(const void *data, int64_t points) {
@@ -53,18 +53,43 @@ void cpu_pack(bk_device *device, const bk_pack *pack) {
     *(int64_t *)pack->selection = total;
 }
 
-static void list_points(cpu_thread *thread, const void *context, int64_t job) {
+/* Inlined with a constant mode and size, each move is one instruction. */
+static inline __attribute__((always_inline)) void move_points(const selection *s, int64_t job, int mode, int64_t size) {
+    const int64_t end = bk_min(s->points, (job + 1) * CPU_JOB), stride = s->unpack->from_stride;
+    const char *from = s->unpack->from;
+    char *to = s->unpack->to;
+    int64_t j = s->before[job];
+    for (int64_t at = job * CPU_JOB; at < end; at += 64) {
+        for (uint64_t word = s->bits[at / 64]; word != 0; word &= word - 1, j++) {
+            const int64_t p = at + __builtin_ctzll(word);
+            if (mode == BK_POSITIONS)
+                memcpy(to + j * size, &p, sizeof p);
+            else if (mode == BK_COMPRESS)
+                memcpy(to + j * size, from + p * size, size);
+            else
+                memcpy(to + p * size, from + j * stride * size, size);
+        }
+    }
+}
+
+static void unpack_points(cpu_thread *thread, const void *context, int64_t job) {
     const selection *s = context;
-    const int64_t end = bk_min(s->points, (job + 1) * CPU_JOB);
-    int64_t *out = s->positions + s->before[job];
     (void)thread;
-    for (int64_t at = job * CPU_JOB; at < end; at += 64)
-        for (uint64_t word = s->bits[at / 64]; word != 0; word &= word - 1)
-            *out++ = at + __builtin_ctzll(word);
+    if (s->unpack->mode == BK_POSITIONS) {
+        move_points(s, job, BK_POSITIONS, 8);
+        return;
+    }
+#pragma GCC unroll 5
+    for (int bits = 0; bits < 5; bits++) {
+        if (s->unpack->size == 1 << bits && s->unpack->mode == BK_COMPRESS)
+            move_points(s, job, BK_COMPRESS, 1 << bits);
+        else if (s->unpack->size == 1 << bits)
+            move_points(s, job, BK_EXPAND, 1 << bits);
+    }
 }
 
 void cpu_unpack(bk_device *device, const bk_unpack *unpack) {
     selection s = selection_at(unpack->selection, unpack->points);
-    s.positions = unpack->positions;
-    cpu_parallel(device, NULL, s.jobs, list_points, &s);
+    s.unpack = unpack;
+    cpu_parallel(device, NULL, s.jobs, unpack_points, &s);
 }

@@ -1,16 +1,30 @@
-/* Scatters, on one thread and in order: that is the result that they are defined to have. */
+/* Scatters. The target's rows are dealt out between threads, and each thread reads every offset and
+ * takes its own in order. So the result is that of a serial loop, however many threads there are. */
+#include <stdlib.h>
+
 #include "kernels/cpu/cpu.h"
 
 enum {
     WIDE = 8, /* A run of this many elements is worth a vector loop. */
     ROWS_AHEAD = 8,
     ELEMENTS_PER_TICK = 1 << 14,
+    CACHED_BYTES = 1 << 20, /* An update within these costs no more than reading its offset. */
 };
 
-static void tick(bk_device *device, int64_t *work, int64_t elements) {
-    if ((*work += elements) >= ELEMENTS_PER_TICK) {
-        *work = 0;
-        bk_count(&device->counters->progress);
+typedef struct {
+    cpu_thread *thread;
+    const bk_scatter *task;
+    int64_t width, work;
+} scatterer;
+
+static scatterer start(cpu_thread *thread, const bk_scatter *task) {
+    return (scatterer){thread, task, bk_points(task->target.shape, 0, task->target.rank), 0};
+}
+
+static void tick(scatterer *s, int64_t elements) {
+    if ((s->work += elements) >= ELEMENTS_PER_TICK) {
+        s->work = 0;
+        bk_count(s->thread->progress);
     }
 }
 
@@ -18,113 +32,161 @@ static int64_t locate(const bk_region *region, int64_t element) {
     return bk_locate(region->rank, region->shape, region->base.stride, element);
 }
 
-static const void *load_values(const bk_scatter *scatter, int64_t row, int64_t element,
-                               int64_t stride, int count, cpu_buffer *out) {
-    const cpu_patch patch = {.data = (void *)scatter->values,
-                             .start = row * scatter->row_stride + element * scatter->column_stride,
-                             .across = stride,
-                             .rows = 1,
-                             .columns = count};
-    cpu_dtypes[scatter->dtype].load(&patch, out);
-    return out;
+static bool is_wide(const bk_region *target) {
+    return target->rank > 0 && target->shape[target->rank - 1] >= WIDE;
 }
 
-/* Whether the update is an addition, followed at most by what the store does anyway. */
-static bool only_adds(const bk_scatter *scatter) {
-#define LIST_ADD(cls) BK_ADD_##cls,
-    static const uint8_t adds[] = {BK_CLASSES(LIST_ADD)};
-    static const uint8_t narrows[BK_DTYPE_COUNT] = {
-        [BK_INT8] = BK_WRAP_INT8,       [BK_INT16] = BK_WRAP_INT16,
-        [BK_INT32] = BK_WRAP_INT32,     [BK_UINT8] = BK_WRAP_UINT8,
-        [BK_UINT16] = BK_WRAP_UINT16,   [BK_UINT32] = BK_WRAP_UINT32,
-        [BK_FLOAT16] = BK_F_TO_FLOAT16, [BK_BFLOAT16] = BK_F_TO_BFLOAT16};
-    const bk_chain *update = &scatter->update;
-    const bk_dtype dtype = scatter->target.base.dtype;
-    return update->ops[0] == adds[bk_dtype_class(dtype)] &&
-           (update->count == 1 || (update->count == 2 && update->ops[1] == narrows[dtype]));
+/* Up to a tile of offsets, which may be put in the buffer. */
+static const int64_t *read_offsets(scatterer *s, int64_t first, int count, int64_t *buffer) {
+    tick(s, count);
+    if (s->task->target.offsets != NULL)
+        return s->task->target.offsets + first;
+    cpu_read_ids(s->thread, &s->task->ids, first, count, buffer);
+    return buffer;
 }
 
-/* One element of each of some rows. Any of them may be the same, so they go one by one. */
-static void scatter_column(cpu_thread *thread, const bk_scatter *scatter, int64_t row,
-                           int64_t element, int count) {
-    const bk_operand *base = &scatter->target.base;
-    const cpu_patch patch = {.data = base->data,
-                             .start = locate(&scatter->target, element),
-                             .rows = 1,
-                             .columns = count,
-                             .offsets = scatter->target.offsets + row,
-                             .scattered = true};
-    if (scatter->update.count == 0 || only_adds(scatter)) {
+/* Rows to update: where each lies, and where its values start. */
+typedef struct {
+    int count;
+    const int64_t *offsets;
+    const int64_t *sources; /* NULL for consecutive rows, from `first`. */
+    int64_t first;
+} batch;
+
+static int64_t source_of(const bk_scatter *task, const batch *rows, int i) {
+    return rows->sources != NULL ? rows->sources[i] : (rows->first + i) * task->row_stride;
+}
+
+/* One element of each row. Any of them may be the same, so they go one by one. */
+static void scatter_column(scatterer *s, const batch *rows, int64_t element) {
+    const bk_scatter *task = s->task;
+    const bk_operand *base = &task->target.base;
+    const int64_t column = element * task->column_stride;
+    const cpu_patch to = {.data = base->data, .start = locate(&task->target, element), .rows = 1,
+                          .columns = rows->count, .offsets = rows->offsets, .scattered = true};
+    tick(s, rows->count);
+    if (task->update.count == 0 || bk_only_adds(task)) {
+        const bool listed = rows->sources != NULL;
+        const cpu_patch from = {.data = (void *)task->values,
+                                .start = column + (listed ? 0 : source_of(task, rows, 0)),
+                                .across = listed ? 0 : task->row_stride,
+                                .rows = 1, .columns = rows->count, .offsets = rows->sources, .scattered = listed};
         const cpu_dtype_loops *loops = &cpu_dtypes[base->dtype];
-        (scatter->update.count == 0 ? loops->store : loops->add)(
-            &patch, load_values(scatter, row, element, scatter->row_stride, count, thread->spare));
+        cpu_dtypes[task->dtype].load(&from, s->thread->spare);
+        (task->update.count == 0 ? loops->store : loops->add)(&to, s->thread->spare);
         return;
     }
-    for (int i = 0; i < count; i++) {
-        if (patch.offsets[i] == BK_MISSING)
+    for (int i = 0; i < rows->count; i++) {
+        if (rows->offsets[i] == BK_MISSING)
             continue;
-        const int64_t at = patch.start + patch.offsets[i];
-        const bk_cell value =
-            bk_load(scatter->dtype, scatter->values,
-                    (row + i) * scatter->row_stride + element * scatter->column_stride);
+        const int64_t at = to.start + rows->offsets[i];
+        const bk_cell value = bk_load(task->dtype, task->values, source_of(task, rows, i) + column);
         bk_store(base->dtype, base->data, at,
-                 bk_apply_chain(&scatter->update, bk_load(base->dtype, base->data, at), value));
+                 bk_apply_chain(&task->update, bk_load(base->dtype, base->data, at), value));
     }
 }
 
-/* Applies a run of one row's values to `old`, and returns the results. */
-static const void *update_run(cpu_thread *thread, const bk_scatter *scatter, const void *old,
-                              int64_t row, int64_t element, int count) {
-    const void *values =
-        load_values(scatter, row, element, scatter->column_stride, count, &thread->spare[2]);
-    return scatter->update.count == 0
-               ? values
-               : cpu_apply_chain(&scatter->update, old, values, count, thread->spare);
+/* Applies a dense run of values to `old`, and returns the results. */
+static const void *update_run(scatterer *s, const void *old, int64_t source, int count) {
+    const bk_scatter *task = s->task;
+    cpu_buffer *spare = s->thread->spare;
+    const cpu_patch patch = {.data = (void *)task->values, .start = source, .across = task->column_stride, .rows = 1, .columns = count};
+    cpu_dtypes[task->dtype].load(&patch, &spare[2]);
+    tick(s, count);
+    return task->update.count == 0 ? &spare[2] : cpu_apply_chain(&task->update, old, &spare[2], count, spare);
 }
 
-/* Updates a row's elements from that row of the values, and then from those that `next` chains to
- * it, if it is not NULL. Each element is stored once. */
-static void scatter_row(bk_device *device, const bk_scatter *scatter, int64_t first,
-                        const int64_t *next, int64_t *work) {
-    const bk_region *target = &scatter->target;
+/* Updates the row at an offset from the values at source. If next is not NULL, it goes on with
+ * those of row `then`, of next[then] and so on until -1. Each element is stored once. */
+static void scatter_row(scatterer *s, int64_t offset, int64_t source, int64_t then, const int64_t *next) {
+    const bk_scatter *task = s->task;
+    const bk_region *target = &task->target;
     const cpu_dtype_loops *loops = &cpu_dtypes[target->base.dtype];
-    cpu_thread *thread = device->threads;
-    const int64_t width = bk_points(target->shape, 0, target->rank);
     const int64_t run = target->rank > 0 ? target->shape[target->rank - 1] : 1;
-    for (int64_t element = 0; element < width;) {
+    for (int64_t element = 0; element < s->width;) {
         const int count = (int)bk_min(CPU_TILE, run - element % run);
-        const cpu_patch patch = {.data = target->base.data,
-                                 .start = target->offsets[first] + locate(target, element),
-                                 .across =
-                                     target->rank > 0 ? target->base.stride[target->rank - 1] : 0,
-                                 .rows = 1,
-                                 .columns = count};
-        const void *values = &thread->spare[3];
-        if (scatter->update.count > 0)
-            loops->load(&patch, &thread->spare[3]);
-        for (int64_t row = first; row >= 0; row = next != NULL ? next[row] : -1) {
-            values = update_run(thread, scatter, values, row, element, count);
-            tick(device, work, count);
-        }
+        const int64_t column = element * task->column_stride;
+        const cpu_patch patch = {.data = target->base.data, .start = offset + locate(target, element),
+            .across = target->rank > 0 ? target->base.stride[target->rank - 1] : 0, .rows = 1, .columns = count};
+        if (task->update.count > 0)
+            loops->load(&patch, &s->thread->spare[3]);
+        const void *values = update_run(s, &s->thread->spare[3], source + column, count);
+        for (int64_t row = then; next != NULL && row >= 0; row = next[row])
+            values = update_run(s, values, row * task->row_stride + column, count);
         loops->store(&patch, values);
         element += count;
     }
 }
 
+static void scatter_batch(scatterer *s, const batch *rows) {
+    const bk_operand *base = &s->task->target.base;
+    if (!is_wide(&s->task->target)) {
+        for (int64_t element = 0; rows->count > 0 && element < s->width; element++)
+            scatter_column(s, rows, element);
+        return;
+    }
+    for (int i = 0; i < rows->count; i++) {
+        const int64_t ahead = rows->offsets[bk_min(i + ROWS_AHEAD, rows->count - 1)];
+        if (ahead != BK_MISSING)
+            __builtin_prefetch((char *)base->data + ahead * bk_dtype_size(base->dtype));
+        if (rows->offsets[i] != BK_MISSING)
+            scatter_row(s, rows->offsets[i], source_of(s->task, rows, i), -1, NULL);
+    }
+}
+
+typedef struct {
+    const bk_scatter *task;
+    int shares;
+} deal;
+
+/* Neighbours go to one thread, so that few cache lines are shared. */
+static uint32_t share_of(int64_t offset, uint32_t shares) {
+    return ((uint32_t)(offset >> 9) * 0x9e3779b9u >> 16) * shares >> 16;
+}
+
+static void scatter_share(cpu_thread *thread, const void *context, int64_t share) {
+    const deal *d = context;
+    const int64_t total = d->task->target.rows, row_stride = d->task->row_stride;
+    const uint32_t shares = d->shares;
+    scatterer s = start(thread, d->task);
+    int64_t buffer[CPU_TILE], mine[CPU_TILE], sources[CPU_TILE];
+    int kept = 0;
+    for (int64_t first = 0; first < total;) {
+        const int count = (int)bk_min(CPU_TILE - kept, total - first);
+        const int64_t *offsets = read_offsets(&s, first, count, buffer);
+        if (shares == 1)
+            scatter_batch(&s, &(batch){count, offsets, NULL, first});
+        for (int i = 0; shares > 1 && i < count; i++) {
+            mine[kept] = offsets[i];
+            sources[kept] = (first + i) * row_stride;
+            kept += share_of(offsets[i], shares) == share;
+        }
+        first += count;
+        if (kept > CPU_TILE / 2 || first == total) {
+            scatter_batch(&s, &(batch){kept, mine, sources, 0});
+            kept = 0;
+        }
+    }
+}
+
 /* For elements too narrow to hold their running value. A hash table of offsets leads to the first
  * row that has each, and `next` to the others. */
-static bk_status scatter_carrying(bk_device *device, const bk_scatter *scatter) {
-    const int64_t rows = scatter->target.rows, *offsets = scatter->target.offsets;
+static bk_status scatter_carrying(bk_device *device, const bk_scatter *task) {
+    const int64_t rows = task->target.rows;
     const int bits = 65 - __builtin_clzll((uint64_t)rows);
     const int64_t slots = (int64_t)1 << bits;
     void *scratch;
-    const bk_status status = bk_scratch(device, (slots + rows) * 8, &scratch);
+    const bk_status status = bk_scratch(device, (slots + 2 * rows) * 8, &scratch);
     if (status != BK_OK)
         return status;
-    int64_t *first = scratch, *next = first + slots, work = 0;
-    for (int64_t slot = 0; slot < slots; slot++, tick(device, &work, 1))
+    scatterer s = start(device->threads, task);
+    int64_t *first = scratch, *next = first + slots, *buffer = next + rows;
+    for (int64_t row = 0; row < rows; row += CPU_TILE)
+        read_offsets(&s, row, (int)bk_min(CPU_TILE, rows - row), buffer + row);
+    const int64_t *offsets = task->target.offsets != NULL ? task->target.offsets : buffer;
+    for (int64_t slot = 0; slot < slots; slot++, tick(&s, 1))
         first[slot] = -1;
-    for (int64_t row = rows - 1; row >= 0; row--, tick(device, &work, 1)) {
+    for (int64_t row = rows - 1; row >= 0; row--, tick(&s, 1)) {
         if (offsets[row] == BK_MISSING)
             continue;
         uint64_t slot = (uint64_t)offsets[row] * 0x9e3779b97f4a7c15 >> (64 - bits);
@@ -133,9 +195,11 @@ static bk_status scatter_carrying(bk_device *device, const bk_scatter *scatter) 
         next[row] = first[slot];
         first[slot] = row;
     }
-    for (int64_t slot = 0; slot < slots; slot++, tick(device, &work, 1))
-        if (first[slot] >= 0)
-            scatter_row(device, scatter, first[slot], next, &work);
+    for (int64_t slot = 0; slot < slots; slot++, tick(&s, 1)) {
+        const int64_t row = first[slot];
+        if (row >= 0)
+            scatter_row(&s, offsets[row], row * task->row_stride, next[row], next);
+    }
     bk_scratch_free(device, scratch);
     return BK_OK;
 }
@@ -145,22 +209,10 @@ bk_status cpu_scatter(bk_device *device, const bk_scatter *scatter) {
     const int size = bk_dtype_size(target->base.dtype);
     if (scatter->carry && size < cpu_classes[bk_dtype_class(target->base.dtype)].size)
         return scatter_carrying(device, scatter);
-    int64_t work = 0;
-    if (target->rank > 0 && target->shape[target->rank - 1] >= WIDE) {
-        for (int64_t row = 0; row < target->rows; row++, tick(device, &work, 1)) {
-            const int64_t ahead = target->offsets[bk_min(row + ROWS_AHEAD, target->rows - 1)];
-            if (ahead != BK_MISSING)
-                __builtin_prefetch((char *)target->base.data + ahead * size);
-            if (target->offsets[row] != BK_MISSING)
-                scatter_row(device, scatter, row, NULL, &work);
-        }
-        return BK_OK;
-    }
-    const int64_t width = bk_points(target->shape, 0, target->rank);
-    for (int64_t row = 0; row < target->rows; row += CPU_TILE) {
-        const int count = (int)bk_min(CPU_TILE, target->rows - row);
-        for (int64_t element = 0; element < width; element++, tick(device, &work, count))
-            scatter_column(device->threads, scatter, row, element, count);
-    }
+    const int64_t span = target->offsets != NULL ? target->highest - target->lowest : scatter->ids.length * llabs(scatter->ids.stride);
+    const bool shared = target->rows * bk_points(target->shape, 0, target->rank) > 2 * CPU_JOB &&
+                        (is_wide(target) || span > CACHED_BYTES / size);
+    const deal d = {scatter, shared ? device->thread_count : 1};
+    cpu_parallel(device, NULL, d.shares, scatter_share, &d);
     return BK_OK;
 }

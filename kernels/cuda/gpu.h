@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/cuda/launch.h"
+#include "kernels/rows.h"
 #include "kernels/support.h"
 
 #ifdef __cplusplus
@@ -22,6 +23,21 @@ typedef struct {
     int64_t probe[BK_PROBE_POINTS];
 } gpu_page;
 
+typedef struct {
+bk_rows rows;
+gpu_divisor vectors; /* In a row. */
+int rows_per_block, size_bits; /* A vector is 2^size_bits bytes. */
+} gpu_gather;
+
+/* Small gathers that have not been launched. None stores to memory that another uses. */
+enum { GPU_MOST_HELD = 32 };
+typedef struct {
+gpu_signals *signals;
+int count;
+uint32_t ends[GPU_MOST_HELD]; /* The block after each one's last. */
+gpu_gather gathers[GPU_MOST_HELD];
+} gpu_batch;
+
 struct bk_device {
     bk_counters *counters;
     int ordinal, multiprocessors;
@@ -30,11 +46,15 @@ struct bk_device {
     gpu_page *page;
     bk_pool pool;
     gpu_tiers *tiers;
+bool urgent;
+uint32_t last_pulse;
+bk_status unreported; /* A failure to launch what was held, kept for bk_wait. */
+gpu_batch held;
 };
 
 /* The status that a CUDA call's result amounts to. A driver's CUresult has the same numbers. */
 bk_status gpu_check(bk_device *device, int result, const char *action);
-/* Waits for the stream, keeping progress moving. */
+/* Launches what is held and waits for the stream, keeping progress moving. */
 bk_status gpu_drain(bk_device *device);
 /* Starts a kernel of one parameter, in blocks of GPU_BLOCK threads. No blocks is no launch. */
 bk_status gpu_launch(bk_device *device, const void *kernel, int64_t blocks, const void *parameter);
@@ -48,8 +68,8 @@ bk_status gpu_reduce(bk_device *device, const bk_reduce *reduce);
 bk_status gpu_pack(bk_device *device, const bk_pack *pack);
 bk_status gpu_unpack(bk_device *device, const bk_unpack *unpack);
 bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter);
-/* Returns false, having done nothing, unless bk_match_rows holds. */
-bool gpu_gather_rows(bk_device *device, const bk_map *map, bk_status *status);
+bk_status gpu_gather_rows(bk_device *device, const bk_rows *rows); /* May hold it back. */
+bk_status gpu_flush_gathers(bk_device *device);
 
 /* The interpreter's kernel for BK_MAP, BK_REDUCE or BK_PACK. Its LANES and UNROLL are 1. */
 const void *gpu_interpreter(int kind);
@@ -59,11 +79,11 @@ gpu_selection gpu_selection_at(const void *selection, int64_t points);
 /* Completes a selection whose bits are written. */
 bk_status gpu_count_selection(bk_device *device, const gpu_selection *selection);
 
-/* Sorts pairs stably by the low bits of their keys. Both are uint64_t if wide, or else uint32_t.
+/* Sorts pairs stably by the bits [low, high) of their keys. Both are uint64_t if wide, or else uint32_t.
  * keys[0] and values[0] are the input and then the result; the pointers may be swapped. With no
  * workspace it only sets *size to what is needed. */
 bk_status gpu_sort(bk_device *device, void *workspace, size_t *size, void *keys[2], void *values[2],
-                   int64_t count, int bits, bool wide);
+                   int64_t count, int low, int high, bool wide);
 
 /* How many bits it takes to write n. */
 static inline int gpu_bit_length(uint64_t n) {

@@ -4,7 +4,7 @@
 enum {
     MOST_CHUNKS = 2048,
     LONG_SEGMENT = 4096, /* A shorter axis is left to whichever threads its segments fall to. */
-    TILE = 32,
+    
 };
 
 typedef struct {
@@ -38,45 +38,12 @@ static bk_status launch_points(bk_device *device, kernel k, int64_t points, cons
                       job);
 }
 
-/* Splits off the low part of an axis, as a new last axis. */
-static void split_axis(bk_program *program, bk_operand *output, int axis, int64_t low) {
-    const int last = program->rank++;
-    program->shape[axis] /= low;
-    program->shape[last] = low;
-    for (int i = 0; i <= program->operand_count; i++) {
-        int64_t *stride = i < program->operand_count ? program->operands[i].stride : output->stride;
-        stride[last] = stride[axis];
-        stride[axis] *= low;
-    }
-}
-
-/* In a transposition, loads run along one axis and stores along another. Cutting both into tiles
- * gives each block whole cache lines of each. */
-static void tile(bk_program *program, bk_operand *output) {
-    const int last = program->rank - 1;
-    if (program->rank + 2 > BK_MAX_RANK || program->shape[last] % TILE != 0)
-        return;
-    for (int axis = 0; axis < last; axis++) {
-        bool dense = false;
-        for (int i = 0; i < program->operand_count; i++)
-            dense |= program->operands[i].data != NULL && program->operands[i].stride[axis] == 1 &&
-                     program->operands[i].stride[last] >= TILE;
-        if (dense && program->shape[axis] % TILE == 0) {
-            split_axis(program, output, axis, TILE);
-            split_axis(program, output, last, TILE);
-            return;
-        }
-    }
-}
-
 bk_status gpu_map(bk_device *device, const bk_map *map) {
-    bk_status status;
-    if (gpu_gather_rows(device, map, &status))
-        return status;
+    
     gpu_job job = {.map = *map, .program = *map->program};
-    tile(&job.program, &job.map.output);
+    bk_tile(&job.program, &job.map.output);
     kernel k;
-    status = prepare(device, &(bk_task){.kind = BK_MAP, .map = job.map}, false, 0, &job, &k);
+    const bk_status status = prepare(device, &(bk_task){.kind = BK_MAP, .map = job.map}, false, 0, &job, &k);
     return status != BK_OK ? status : launch_points(device, k, job.points, &job);
 }
 
@@ -97,7 +64,7 @@ static int choose_team_bits(const gpu_fold *fold, int64_t lanes, int64_t units, 
     const int64_t neighbours = fold->across ? bk_min(32, (int64_t)fold->width.value / lanes) : 1;
     const int64_t most = bk_max(GPU_BLOCK / neighbours, bk_min(GPU_BLOCK, GPU_FULL / 16 / units));
     const int64_t worthwhile = fold->across ? 32 : 8;
-    int bits = gpu_bit_length(most) - 1;
+    int bits = gpu_bit_length(most / 2);
     while (bits > 0 &&
            (turns >> bits == 0 || (turns >> bits < worthwhile && units << bits > GPU_FULL)))
         bits--;

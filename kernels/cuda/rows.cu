@@ -1,63 +1,33 @@
 /* table[ids], the request whose latency matters most. The ids and the output may be in host memory,
  * so a block reads its ids in one coalesced load and then moves its rows as one flat run of the
- * widest vectors that alignment allows. Each id is read once: a client may be changing it. */
-#include "kernels/cuda/common.cuh"
+ * widest vectors that alignment allows. Each id is read once: a client may be changing it.
+ *
+ * A launch costs more than a small lookup does, so those are held back and share one. */
+#include "kernels/cuda/ids.cuh"
 #include "kernels/cuda/gpu.h"
-#include "kernels/rows.h"
+
 
 namespace {
 
 constexpr int IN_FLIGHT = 4; /* Vectors that a thread loads before it stores any. */
 constexpr int MOST_ROWS = IN_FLIGHT * GPU_BLOCK;
-
-struct Gather {
-    bk_rows rows;
-    gpu_divisor vectors; /* In a row. */
-    int rows_per_block;
-    gpu_signals *signals;
-};
-
-template <class T>
-GPU_INLINE int64_t read_once(const void *ids, int64_t i) {
-    return static_cast<const volatile T *>(ids)[i];
-}
-
-GPU_INLINE int64_t read_id(const bk_rows &rows, int64_t i) {
-    switch (rows.id_dtype) {
-    case BK_BOOL:
-        return read_once<uint8_t>(rows.ids, i) != 0;
-    case BK_INT8:
-        return read_once<int8_t>(rows.ids, i);
-    case BK_UINT8:
-        return read_once<uint8_t>(rows.ids, i);
-    case BK_INT16:
-        return read_once<int16_t>(rows.ids, i);
-    case BK_UINT16:
-        return read_once<uint16_t>(rows.ids, i);
-    case BK_INT32:
-        return read_once<int32_t>(rows.ids, i);
-    case BK_UINT32:
-        return read_once<uint32_t>(rows.ids, i);
-    default:
-        return read_once<int64_t>(rows.ids, i);
-    }
-}
+constexpr int64_t SMALL_BYTES = 256 << 10;
 
 template <class Vector>
-GPU_KERNEL(gather_rows, Gather gather) {
-    __shared__ int64_t offsets[MOST_ROWS];
+GPU_INLINE void gather_block(const gpu_gather &gather, uint32_t block, int64_t *offsets, gpu_signals *signals) {
     const bk_rows &rows = gather.rows;
-    const int64_t first = int64_t(blockIdx.x) * gather.rows_per_block;
+    const int64_t first = int64_t(block) * gather.rows_per_block;
     const uint32_t count = lesser<int64_t>(gather.rows_per_block, rows.count - first);
     for (uint32_t i = threadIdx.x; i < count; i += GPU_BLOCK) {
-        const int64_t row = bk_bound(rows.bounds, rows.id_dtype == BK_UINT64,
-                                     read_id(rows, first + i), rows.length);
+        int64_t id[1];
+read_ids<volatile void>(rows.ids, rows.id_dtype, {first + i}, id);
+const int64_t row = bk_bound(rows.bounds, rows.id_dtype == BK_UINT64, id[0], rows.length);
         if (row < 0 && bk_bounds_fail(rows.bounds))
-            gather.signals->bad_index = 1;
+            signals->bad_index = 1;
         offsets[i] = bk_offset(0, row, rows.row_stride);
     }
     if (blockIdx.x > 0) /* A small lookup is over too soon to need one. */
-        pulse_for_block(gather.signals);
+        pulse_for_block(signals);
     __syncthreads();
 
     Vector *output = reinterpret_cast<Vector *>(rows.output + first * rows.row_size);
@@ -78,25 +48,87 @@ GPU_KERNEL(gather_rows, Gather gather) {
     }
 }
 
+struct Lone {
+    gpu_gather gather;
+    gpu_signals *signals;
+};
+
+template <class Vector>
+GPU_KERNEL(gather_rows, Lone lone) {
+    __shared__ int64_t offsets[MOST_ROWS];
+    gather_block<Vector>(lone.gather, blockIdx.x, offsets, lone.signals);
+}
+
+GPU_KERNEL(gather_batch, gpu_batch batch) {
+    __shared__ int64_t offsets[MOST_ROWS];
+    int number = 0;
+while (batch.ends[number] <= blockIdx.x)
+number++;
+    const gpu_gather &gather = batch.gathers[number];
+    const uint32_t block = blockIdx.x - (number > 0 ? batch.ends[number - 1] : 0);
+    if (gather.size_bits == 4)
+        gather_block<uint4>(gather, block, offsets, batch.signals);
+    else if (gather.size_bits == 3)
+        gather_block<uint2>(gather, block, offsets, batch.signals);
+    else if (gather.size_bits == 2)
+        gather_block<uint32_t>(gather, block, offsets, batch.signals);
+    else if (gather.size_bits == 1)
+        gather_block<uint16_t>(gather, block, offsets, batch.signals);
+    else
+        gather_block<uint8_t>(gather, block, offsets, batch.signals);
+}
+
+int64_t count_blocks(const gpu_gather &gather) {
+    return bk_divide_up(gather.rows.count, gather.rows_per_block);
+}
+
+bk_status launch_alone(bk_device *device, const gpu_gather &gather) {
+    static void (*const kernels[])(Lone) = {gather_rows<uint8_t>, gather_rows<uint16_t>, gather_rows<uint32_t>, gather_rows<uint2>, gather_rows<uint4>};
+    const Lone lone = {gather, &device->page->signals};
+    return gpu_launch(device, reinterpret_cast<const void *>(kernels[gather.size_bits]), count_blocks(gather), &lone);
+}
+
+bool stores_within(const bk_rows &rows, const void *start, int64_t size) {
+    return uintptr_t(rows.output) < uintptr_t(start) + size && uintptr_t(start) < uintptr_t(rows.output) + rows.count * rows.row_size;
+}
+
+/* Whether a stores to anything that b uses. */
+bool disturbs(const bk_rows &a, const bk_rows &b) {
+    const int64_t last = bk_max(b.length - 1, 0) * b.row_stride;
+    return stores_within(a, b.output, b.count * b.row_size) ||
+           stores_within(a, b.ids, b.count * bk_dtype_size(b.id_dtype)) ||
+           stores_within(a, b.table + bk_min(last, 0), llabs(last) + b.row_size);
+}
+
 } // namespace
 
-bool gpu_gather_rows(bk_device *device, const bk_map *map, bk_status *status) {
-    static void (*const kernels[])(Gather) = {gather_rows<uint8_t>, gather_rows<uint16_t>,
-                                              gather_rows<uint32_t>, gather_rows<uint2>,
-                                              gather_rows<uint4>};
-    Gather gather;
-    const bk_rows &rows = gather.rows;
-    if (!bk_match_rows(map, &gather.rows))
-        return false;
-    const int size_bits = __builtin_ctzll(uintptr_t(rows.output) | uintptr_t(rows.table) |
-                                          rows.row_size | rows.row_stride | sizeof(uint4));
-    const int64_t vectors = rows.row_size >> size_bits;
+bk_status gpu_flush_gathers(bk_device *device) {
+    gpu_batch &held = device->held;
+    if (held.count == 0)
+        return BK_OK;
+    held.signals = &device->page->signals;
+    const bk_status status = held.count == 1 ? launch_alone(device, held.gathers[0])
+        : gpu_launch(device, reinterpret_cast<const void *>(gather_batch), held.ends[held.count - 1], &held);
+    held.count = 0;
+    return status;
+}
+
+bk_status gpu_gather_rows(bk_device *device, const bk_rows *rows) {
+    const int size_bits = __builtin_ctzll(uintptr_t(rows->output) | uintptr_t(rows->table) | rows->row_size | rows->row_stride | sizeof(uint4));
+    const int64_t vectors = rows->row_size >> size_bits;
     /* Few rows are spread out, as long as every thread has a vector. */
-    const int64_t spread = bk_max(GPU_BLOCK / vectors, rows.count / device->multiprocessors);
-    gather.vectors = gpu_divisor_of(vectors);
-    gather.rows_per_block = int(bk_max(1, bk_min(spread, MOST_ROWS / vectors)));
-    gather.signals = &device->page->signals;
-    *status = gpu_launch(device, reinterpret_cast<const void *>(kernels[size_bits]),
-                         bk_divide_up(rows.count, gather.rows_per_block), &gather);
-    return true;
+    const int64_t spread = bk_max(GPU_BLOCK / vectors, rows->count / device->multiprocessors);
+    const gpu_gather gather = {*rows, gpu_divisor_of(vectors), int(bk_max(1, bk_min(spread, MOST_ROWS / vectors))), size_bits};
+
+    gpu_batch &held = device->held;
+    const bool small = rows->count * rows->row_size <= SMALL_BYTES;
+    bool joins = small && held.count < GPU_MOST_HELD;
+    for (int i = 0; joins && i < held.count; i++)
+        joins = !disturbs(*rows, held.gathers[i].rows) && !disturbs(held.gathers[i].rows, *rows);
+    const bk_status status = joins ? BK_OK : gpu_flush_gathers(device);
+    if (status != BK_OK || !small)
+        return status != BK_OK ? status : launch_alone(device, gather);
+    held.ends[held.count] = (held.count > 0 ? held.ends[held.count - 1] : 0) + count_blocks(gather);
+    held.gathers[held.count++] = gather;
+    return BK_OK;
 }

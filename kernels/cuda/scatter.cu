@@ -3,9 +3,10 @@
  * through memory, which more than pays for the sort.
  *
  * A long run would leave that thread working alone. If values may be combined, aligned chunks that
- * lie within one run are merged beforehand, in a tree, and the thread takes the largest it can. */
-#include "kernels/cuda/common.cuh"
-#include "kernels/cuda/gpu.h"
+ * lie within one run are merged beforehand, in a tree, and the thread takes the largest it can.
+ *
+ * Bulk sums go to accumulate.cu, sorted only enough to sweep through a target that is not cached. */
+#include "kernels/cuda/scatter.cuh"
 
 namespace {
 
@@ -13,14 +14,14 @@ constexpr int FAN_BITS = 4, FAN = 1 << FAN_BITS, MOST_LEVELS = 8;
 constexpr int LONG_RUN = 128; /* Shorter ones are exactly a serial loop, even for floats. */
 
 constexpr int LONGEST_STRETCH = 16 * GPU_BLOCK;
+constexpr int IN_FLIGHT = 4, ONE_PASS_BITS = 8;
+constexpr int64_t CACHED_BYTES = 32 << 20;
 
 struct Scatter {
     bk_scatter task;
     gpu_divisor width;
     int size; /* Of a value. */
-    /* A key is (offset - lowest) >> shift, or `missing`, which sorts last. */
-    int shift;
-    uint64_t missing;
+Keys rows;
     /* Words of 64 bits if wide, or else 32. A payload is the row's number, or, to spare a random
      * read, its only value. */
     void *keys, *payloads;
@@ -29,7 +30,6 @@ struct Scatter {
     int levels, level;
     bk_cell *merged[MOST_LEVELS + 1];
     int stretch; /* Elements for each block of fold_runs. */
-    gpu_signals *signals;
 
     GPU_INLINE uint64_t word(const void *words, int64_t i) const {
         return wide ? static_cast<const uint64_t *>(words)[i]
@@ -62,7 +62,7 @@ struct Scatter {
 
     GPU_INLINE int64_t place(int64_t i, uint64_t key, int64_t w) const {
         const bk_region &target = task.target;
-        const int64_t offset = shift == 0 ? target.lowest + key : target.offsets[word(payloads, i)];
+        const int64_t offset = rows.shift == 0 ? rows.lowest + int64_t(key) * rows.stride : target.offsets[word(payloads, i)];
         return offset + bk_locate(target.rank, target.shape, target.base.stride, w);
     }
 };
@@ -91,26 +91,29 @@ GPU_INLINE void copy_as(void *to, int64_t at, const void *from) {
 }
 
 GPU_KERNEL(make_keys, Scatter s) {
-    const int64_t row = thread_number();
-    pulse_for_block(s.signals);
-    if (row >= s.task.target.rows)
-        return;
-    const int64_t offset = s.task.target.offsets[row];
-    const char *value = static_cast<const char *>(s.task.values);
-    const uint64_t payload =
-        s.inline_values ? read_bits(value + row * s.task.row_stride * s.size, s.size) : row;
-    s.set_word(s.keys, row,
-               offset == BK_MISSING ? s.missing : (offset - s.task.target.lowest) >> s.shift);
-    s.set_word(s.payloads, row, payload);
+const int64_t first = int64_t(blockIdx.x) * IN_FLIGHT * GPU_BLOCK + threadIdx.x;
+pulse_for_block(s.rows.signals);
+int64_t at[IN_FLIGHT];
+uint64_t keys[IN_FLIGHT], payloads[IN_FLIGHT];
+GPU_EACH(u, IN_FLIGHT) {
+at[u] = lesser(first + u * GPU_BLOCK, s.rows.rows - 1);
+const char *value = static_cast<const char *>(s.task.values) + at[u] * s.task.row_stride * s.size;
+payloads[u] = s.inline_values ? read_bits(value, s.size) : at[u];
+}
+s.rows.read(at, keys);
+GPU_EACH(u, IN_FLIGHT) {
+s.set_word(s.keys, at[u], keys[u]);
+s.set_word(s.payloads, at[u], payloads[u]);
+}
 }
 
 GPU_KERNEL(store_last, Scatter s) {
     const int64_t i = thread_number() / s.width, w = thread_number() % s.width;
-    pulse_for_block(s.signals);
+    pulse_for_block(s.rows.signals);
     if (i >= s.task.target.rows)
         return;
     const uint64_t key = s.word(s.keys, i);
-    if (key == s.missing || s.has_key(i + 1, key))
+    if (key == s.rows.missing || s.has_key(i + 1, key))
         return;
     void *data = s.task.target.base.data;
     const void *value = s.value(i, w);
@@ -130,7 +133,7 @@ GPU_KERNEL(store_last, Scatter s) {
 GPU_KERNEL(merge_chunks, Scatter s) {
     const int64_t chunk = thread_number() / s.width, w = thread_number() % s.width;
     const int bits = s.level * FAN_BITS;
-    pulse_for_block(s.signals);
+    pulse_for_block(s.rows.signals);
     if (chunk >= s.task.target.rows >> bits ||
         !s.has_key(((chunk + 1) << bits) - 1, s.word(s.keys, chunk << bits)))
         return;
@@ -148,7 +151,7 @@ GPU_INLINE void fold_run(const Scatter &s, int64_t i, int64_t w) {
     const int64_t at = s.place(i, key, w);
     const int levels = s.has_key(i + LONG_RUN, key) ? s.levels : 0;
     bk_cell x = bk_load(base.dtype, base.data, at);
-    for (uint32_t turns = 0;; pulse_for_turn(s.signals, turns)) {
+    for (uint32_t turns = 0;; pulse_for_turn(s.rows.signals, turns)) {
         int level = 0;
         for (int64_t rows = FAN;
              level < levels && (i & (rows - 1)) == 0 && s.has_key(i + rows - 1, key); rows *= FAN)
@@ -172,14 +175,14 @@ GPU_KERNEL(fold_runs, Scatter s) {
     __shared__ uint16_t starts[LONGEST_STRETCH];
     __shared__ int count;
     const uint64_t first = uint64_t(blockIdx.x) * s.stretch;
-    pulse_for_block(s.signals);
+    pulse_for_block(s.rows.signals);
     if (threadIdx.x == 0)
         count = 0;
     __syncthreads();
     for (int at = threadIdx.x; at < s.stretch; at += GPU_BLOCK) {
         const int64_t i = (first + at) / s.width;
-        const uint64_t key = i < s.task.target.rows ? s.word(s.keys, i) : s.missing;
-        if (key != s.missing && (i == 0 || s.word(s.keys, i - 1) != key))
+        const uint64_t key = i < s.task.target.rows ? s.word(s.keys, i) : s.rows.missing;
+        if (key != s.rows.missing && (i == 0 || s.word(s.keys, i - 1) != key))
             starts[atomicAdd(&count, 1)] = at;
     }
     __syncthreads();
@@ -196,6 +199,18 @@ int idle_bits(const bk_region &target) {
     return gpu_bit_length(run) - 1;
 }
 
+Keys keys_of(bk_device *device, const bk_scatter &scatter) {
+const bk_region &target = scatter.target;
+Keys keys = {scatter.ids, target.offsets, target.rows, 0, scatter.ids.stride, uint64_t(scatter.ids.length), 0, &device->page->signals};
+if (target.offsets != nullptr) {
+keys.lowest = target.lowest;
+keys.stride = 1;
+keys.shift = idle_bits(target);
+keys.missing = (uint64_t(target.highest - target.lowest) >> keys.shift) + 1;
+}
+return keys;
+}
+
 bk_status launch(bk_device *device, void (*kernel)(Scatter), int64_t threads, const Scatter &s) {
     return gpu_launch(device, reinterpret_cast<const void *>(kernel),
                       bk_divide_up(threads, GPU_BLOCK), &s);
@@ -210,21 +225,27 @@ int64_t aligned(int64_t size) {
 bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
     const bk_region &target = scatter->target;
     const int64_t rows = target.rows, width = bk_points(target.shape, 0, target.rank);
-    Scatter s = {*scatter, gpu_divisor_of(width), bk_dtype_size(scatter->dtype), idle_bits(target)};
-    s.missing = (uint64_t(target.highest - target.lowest) >> s.shift) + 1;
-    s.wide = s.missing > UINT32_MAX || rows > INT32_MAX;
+    Scatter s = {*scatter, gpu_divisor_of(width), bk_dtype_size(scatter->dtype), keys_of(device, *scatter)};
+    
+    s.wide = s.rows.missing > UINT32_MAX || rows > INT32_MAX;
     s.inline_values = width == 1 && s.size <= (s.wide ? 8 : 4);
-    s.signals = &device->page->signals;
-    const int bits = gpu_bit_length(s.missing);
+    const int high = gpu_bit_length(s.rows.missing | 1);
+
+/* Sorting repays a sum only if its updates then share cache lines. */
+const bool sums = gpu_accumulates(*scatter);
+if (sums && (s.wide || s.rows.missing * s.size <= CACHED_BYTES || s.rows.missing / 32 > uint64_t(rows)))
+return gpu_accumulate(device, *scatter, s.rows, nullptr, nullptr);
+const bool sweeps = sums && s.inline_values;
+const int low = sweeps ? high - ONE_PASS_BITS : 0;
 
     int64_t cells = 0;
-    if (scatter->update.count > 0 && scatter->combine != BK_SAME && rows > LONG_RUN)
+    if (!sweeps && scatter->update.count > 0 && scatter->combine != BK_SAME && rows > LONG_RUN)
         while (s.levels < MOST_LEVELS && rows >> (s.levels + 1) * FAN_BITS > 0)
             cells += (rows >> ++s.levels * FAN_BITS) * width;
     void *keys[2] = {}, *payloads[2] = {}, *scratch = nullptr;
     size_t workspace = 0;
     const int64_t list = aligned(rows * (s.wide ? 8 : 4));
-    bk_status status = gpu_sort(device, nullptr, &workspace, keys, payloads, rows, bits, s.wide);
+    bk_status status = gpu_sort(device, nullptr, &workspace, keys, payloads, rows, low, high, s.wide);
     if (status == BK_OK) /* The tree takes the place of the sort's workspace. */
         status =
             bk_scratch(device, 4 * list + bk_max(workspace, cells * sizeof(bk_cell)), &scratch);
@@ -238,9 +259,9 @@ bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
 
     s.keys = keys[0];
     s.payloads = payloads[0];
-    status = launch(device, make_keys, rows, s);
+    status = launch(device, make_keys, bk_divide_up(rows, IN_FLIGHT), s);
     if (status == BK_OK)
-        status = gpu_sort(device, next, &workspace, keys, payloads, rows, bits, s.wide);
+        status = gpu_sort(device, next, &workspace, keys, payloads, rows, low, high, s.wide);
     s.keys = keys[0];
     s.payloads = payloads[0];
     for (s.level = 1; status == BK_OK && s.level <= s.levels; s.level++) {
@@ -251,8 +272,10 @@ bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
     }
     const int64_t each = bk_min(1 + rows * width / GPU_FULL, LONGEST_STRETCH / GPU_BLOCK);
     s.stretch = int(each * GPU_BLOCK);
-    if (status == BK_OK)
-        status = scatter->update.count == 0
+    if (status == BK_OK && sweeps)
+status = gpu_accumulate(device, *scatter, s.rows, s.keys, s.payloads);
+else if (status == BK_OK)
+status = scatter->update.count == 0
                      ? launch(device, store_last, rows * width, s)
                      : launch(device, fold_runs, bk_divide_up(rows * width, each), s);
     bk_scratch_free(device, scratch);

@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr int GROUP = 1024, WARPS = GPU_BLOCK / 32, HEADER = 512;
+constexpr int GROUP = 1024, WARPS = GPU_BLOCK / 32, HEADER = 512, IN_FLIGHT = 4;
 
 /* A block counts a span. The last to finish adds up the spans. */
 GPU_KERNEL(count_bits, gpu_selection selection) {
@@ -50,12 +50,13 @@ GPU_KERNEL(count_bits, gpu_selection selection) {
 
 struct Listing {
     gpu_selection selection;
-    int64_t *positions;
+    bk_unpack task;
     gpu_signals *signals;
 };
 
-/* The list is gathered in shared memory first, so that its stores are coalesced. */
-GPU_KERNEL(list_bits, Listing listing) {
+/* The list is gathered in shared memory first, so that the moves are coalesced. */
+template <int MODE, class T>
+GPU_KERNEL(unpack_group, Listing listing) {
     using Scan = cub::WarpScan<int>;
     __shared__ Scan::TempStorage storage[WARPS];
     __shared__ uint16_t lists[WARPS][GROUP];
@@ -66,15 +67,37 @@ GPU_KERNEL(list_bits, Listing listing) {
     if (group >= selection.groups)
         return;
     uint32_t word = selection.bits[thread_number()];
-    int64_t *out = listing.positions + selection.before_span[group / GPU_BLOCK] +
-                   selection.before_group[group];
+    const int64_t before = selection.before_span[group / GPU_BLOCK] + selection.before_group[group];
     int place, count;
     Scan(storage[warp]).ExclusiveSum(__popc(word), place, count);
     for (; word != 0; word &= word - 1)
         lists[warp][place++] = lane * 32 + __ffs(word) - 1;
     __syncwarp();
-    for (int i = lane; i < count; i += 32)
-        out[i] = group * GROUP + lists[warp][i];
+    
+    const T *from = static_cast<const T *>(listing.task.from);
+    T *to = static_cast<T *>(listing.task.to);
+    for (int start = lane; start < count; start += IN_FLIGHT * 32) {
+        T moving[IN_FLIGHT];
+        GPU_EACH(u, IN_FLIGHT) {
+            const int i = lesser(start + u * 32, count - 1);
+            if constexpr (MODE == bk_unpack::BK_POSITIONS)
+                moving[u] = group * GROUP + lists[warp][i];
+            else if constexpr (MODE == bk_unpack::BK_COMPRESS)
+                moving[u] = from[group * GROUP + lists[warp][i]];
+            else
+                moving[u] = from[(before + i) * listing.task.from_stride];
+        }
+        GPU_EACH(u, IN_FLIGHT) {
+            const int i = start + u * 32;
+            if (i < count)
+                to[MODE == bk_unpack::BK_EXPAND ? group * GROUP + lists[warp][i] : before + i] = moving[u];
+        }
+    }
+}
+
+template <int MODE>
+auto mover(int size) {
+return size == 1 ? unpack_group<MODE, uint8_t> : size == 2 ? unpack_group<MODE, uint16_t> : size == 4 ? unpack_group<MODE, uint32_t> : size == 8 ? unpack_group<MODE, uint64_t> : unpack_group<MODE, bk_Z>;
 }
 
 } // namespace
@@ -97,8 +120,9 @@ bk_status gpu_count_selection(bk_device *device, const gpu_selection *selection)
 }
 
 bk_status gpu_unpack(bk_device *device, const bk_unpack *unpack) {
-    const Listing listing = {gpu_selection_at(unpack->selection, unpack->points), unpack->positions,
+    const Listing listing = {gpu_selection_at(unpack->selection, unpack->points), *unpack,
                              &device->page->signals};
-    return gpu_launch(device, reinterpret_cast<const void *>(list_bits),
+    const auto kernel = unpack->mode == bk_unpack::BK_POSITIONS ? unpack_group<bk_unpack::BK_POSITIONS, int64_t> : unpack->mode == bk_unpack::BK_COMPRESS ? mover<bk_unpack::BK_COMPRESS>(unpack->size) : mover<bk_unpack::BK_EXPAND>(unpack->size);
+return gpu_launch(device, reinterpret_cast<const void *>(kernel),
                       bk_divide_up(listing.selection.groups, WARPS), &listing);
 }

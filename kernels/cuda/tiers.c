@@ -1,7 +1,8 @@
 /* The table of signatures, and the thread that compiles them.
  *
- * The table belongs to the device's thread. The compiler sees only the queue, and an entry is never
- * evicted while it is there. The lock is not held while compiling. */
+ * The table belongs to the thread of the device, which shares it with its urgent twin. The compiler
+ * sees only the queue, and an entry is never evicted while it is there. The lock is not held while
+ * compiling. */
 #include "kernels/cuda/tiers.h"
 
 #include <pthread.h>
@@ -27,7 +28,7 @@ typedef struct {
 } entry;
 
 struct gpu_tiers {
-    int ordinal, architecture;
+    int devices, ordinal, architecture;
     char *cache_dir;
     bk_counters *counters;
     entry *table;
@@ -40,6 +41,8 @@ struct gpu_tiers {
     unsigned added, done;
     bool closing;
 };
+
+static _Thread_local gpu_tiers *latest; /* For an urgent device to find. */
 
 static bk_status build(const gpu_tiers *tiers, entry *e) {
     void *cubin;
@@ -86,17 +89,22 @@ static void *serve(void *context) {
 }
 
 bk_status gpu_open_tiers(bk_device *device, const bk_options *options, int architecture) {
-    gpu_tiers *tiers = malloc(sizeof *tiers);
+    if (options->urgent && latest != NULL) {
+latest->devices++;
+device->tiers = latest;
+return BK_OK;
+}
+gpu_tiers *tiers = malloc(sizeof *tiers);
     char *cache_dir = options->cache_dir != NULL ? strdup(options->cache_dir) : NULL;
     if (tiers != NULL && (cache_dir != NULL || options->cache_dir == NULL)) {
-        *tiers = (gpu_tiers){.ordinal = options->ordinal,
+        *tiers = (gpu_tiers){.devices = 1, .ordinal = options->ordinal,
                              .architecture = architecture,
                              .cache_dir = cache_dir,
                              .counters = options->counters,
                              .lock = PTHREAD_MUTEX_INITIALIZER,
                              .changed = PTHREAD_COND_INITIALIZER};
         if (pthread_create(&tiers->thread, NULL, serve, tiers) == 0) {
-            device->tiers = tiers;
+            device->tiers = latest = tiers;
             return BK_OK;
         }
     }
@@ -108,37 +116,42 @@ bk_status gpu_open_tiers(bk_device *device, const bk_options *options, int archi
 static void forget(bk_device *device, entry *e) {
     if (e->library != NULL) {
         gpu_drain(device);
-        cudaLibraryUnload(e->library);
+cudaDeviceSynchronize(); /* The twin may be running it. */
+cudaLibraryUnload(e->library);
     }
-    HASH_DEL(device->tiers->table, e);
+    HASH_DEL(device->tiers->table, e); /* NOLINT(clang-analyzer-unix.Malloc): uthash confuses it. */
     free(e);
 }
 
 void gpu_close_tiers(bk_device *device) {
     gpu_tiers *tiers = device->tiers;
-    if (tiers == NULL)
-        return;
+    if (tiers == NULL || --tiers->devices > 0)
+return;
+if (latest == tiers)
+latest = NULL;
     pthread_mutex_lock(&tiers->lock);
     tiers->closing = true;
     pthread_cond_broadcast(&tiers->changed);
     pthread_mutex_unlock(&tiers->lock);
     pthread_join(tiers->thread, NULL);
     while (tiers->table != NULL)
-        forget(device, tiers->table); /* NOLINT(clang-analyzer-unix.Malloc): the head has moved. */
+        forget(device, tiers->table);
     free(tiers->cache_dir);
     free(tiers);
 }
 
-static void make_room(bk_device *device) {
+/* Unloading code waits for every stream, so an urgent device leaves that to the other. */
+static bool make_room(bk_device *device) {
     entry *oldest = NULL;
     for (entry *e = device->tiers->table; e != NULL; e = e->hh.next)
-        if (e->tier != QUEUED && (oldest == NULL || e->last_use < oldest->last_use))
+        if (e->tier != QUEUED && !(device->urgent && e->library != NULL) && (oldest == NULL || e->last_use < oldest->last_use))
             oldest = e;
     if (oldest != NULL)
-        forget(device, oldest);
+forget(device, oldest);
+return oldest != NULL;
 }
 
-/* NULL if there is no memory. */
+/* NULL if there is no room. */
 static entry *find_or_add(bk_device *device, const gpu_signature *signature) {
     gpu_tiers *tiers = device->tiers;
     const size_t size = offsetof(gpu_signature, steps) + signature->step_count * sizeof(gpu_step);
@@ -146,8 +159,8 @@ static entry *find_or_add(bk_device *device, const gpu_signature *signature) {
     HASH_FIND(hh, tiers->table, signature, size, e);
     if (e != NULL)
         return e;
-    if (HASH_COUNT(tiers->table) >= MOST_ENTRIES)
-        make_room(device);
+    if (HASH_COUNT(tiers->table) >= MOST_ENTRIES && !make_room(device))
+return NULL;
     e = calloc(1, sizeof *e);
     if (e == NULL)
         return NULL;
@@ -178,8 +191,9 @@ bk_status gpu_find_kernel(bk_device *device, const gpu_signature *signature, int
     if (bk_tracer != NULL)
         gpu_trace_code(signature);
     entry *e = find_or_add(device, signature);
-    if (e == NULL)
-        return bk_fail(BK_NO_MEMORY, "out of host memory");
+    *kernel = NULL;
+if (e == NULL)
+return BK_OK;
     e->last_use = ++device->tiers->uses;
     if (e->tier == INTERPRETED) {
         e->cost += bk_min(points, policy->threshold) + policy->launch_cost;
