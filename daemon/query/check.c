@@ -64,6 +64,7 @@ bq_check *bq_expect(bq_state *s, bq_check check) {
     }
     bq_check *pending = bq_new(s, bq_check, 1);
     *pending = check;
+    pending->next = NULL;
     *(s->checks == NULL ? &s->checks : &s->last_check->next) = pending;
     return s->last_check = pending;
 }
@@ -101,12 +102,19 @@ void bq_synchronize(bq_state *s) {
         diagnose(s);
 }
 
-void bq_settle(bq_state *s) {
-    if (s->checks == NULL)
-        return;
-    for (const bq_check *check = s->checks; check != NULL; check = check->next)
+void bq_start_checks(bq_state *s) {
+    for (bq_check *check = s->checks; check != NULL; check = check->next) {
         if (!check->performed)
             bq_fold_all(s, bounded(s, check), BK_MIN_I);
+        check->performed = true;
+    }
+}
+
+void bq_settle(bq_state *s) {
+    s->waited |= s->undecided;
+    if (s->checks == NULL)
+        return;
+    bq_start_checks(s);
     bq_synchronize(s);
     s->checks = NULL;
 }

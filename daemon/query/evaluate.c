@@ -173,15 +173,22 @@ static void emit(bq_state *s, const bq_value *value, bool nested) {
 static void run_statements(bq_state *s) {
     const bq_query *query = s->request->query;
     bq_bind_names(s);
+    const bq_expr *first = query->statements[0].target;
+    s->only_statement = s->engine != NULL && query->statement_count == 1 &&
+                        (first == NULL || first->kind != BQ_EXPR_DISPLAY);
     for (int i = 0; i < query->statement_count; i++) {
         const bq_value value = execute(s, &query->statements[i]);
-        if (i == query->statement_count - 1)
+        if (i == query->statement_count - 1) {
             emit(s, &value, false);
-        bq_settle(s);
-        bq_free_scratch(s, false);
+        } else {
+            bq_settle(s);
+            bq_free_scratch(s, false);
+        }
     }
+    bq_start_checks(s);
     bq_copy_shared_arrays(s);
-    bq_synchronize(s);
+    if (!s->request->leave_running)
+        bq_synchronize(s);
     s->outcome->complete = true;
     if (s->engine == NULL && s->needs_run)
         s->outcome->error.status = BQ_NEEDS_DATA;
@@ -222,7 +229,8 @@ bq_status bq_evaluate(const bq_request *request, bq_outcome *outcome) {
     outcome->error.message[0] = outcome->structure[0] = '\0';
     outcome->result_count = outcome->created_count = 0;
     outcome->created_size = outcome->result_size = outcome->scratch_size = 0;
-    outcome->complete = false;
+    outcome->points = 0;
+    outcome->complete = outcome->waits = false;
     if (!attempt(&s, run_statements))
         conclude_failure(&s);
     bq_free_scratch(&s, true);

@@ -60,6 +60,14 @@ bq_node *bq_new_literal(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
     return view;
 }
 
+bq_node *bq_new_positions(bq_state *s, const bq_node *selection, int64_t points, int64_t count) {
+    const bq_shape shape = bq_vector(count);
+    bq_node *view = new_view(s, BQ_BLOCK_SCRATCH, BK_INT64, &shape);
+    view->block->selection = count > 0 ? selection : NULL;
+    view->block->points = points;
+    return view;
+}
+
 bq_node *bq_new_result(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
     bq_outcome *outcome = s->outcome;
     if (outcome->result_count == BQ_MAX_RESULTS)
@@ -92,7 +100,14 @@ void bq_free_scratch(bq_state *s, bool all) {
 void *bq_address(bq_state *s, bq_block *block, bk_dtype dtype, int64_t origin) {
     if (s->engine == NULL || block->size == 0)
         return NULL;
-    if (block->data == NULL) {
+    block->addressed = true;
+    if (block->selection != NULL) {
+        take_scratch(s, block);
+        const bk_unpack unpack = {block->selection->block->data, block->points, BK_POSITIONS,
+                                  .to = block->data};
+        block->selection = NULL;
+        bq_run(s, &(bk_task){BK_UNPACK, .unpack = unpack});
+    } else if (block->data == NULL) {
         take_scratch(s, block);
         const void *from = block->literal != NULL ? block->literal : block->array->data;
         bq_run(s, &(bk_task){BK_COPY, .copy = {block->data, from, block->size}});
@@ -134,9 +149,9 @@ bk_cell bq_fetch(bq_state *s, bq_node *node) {
         const bq_remapping first = {.axis = {[0 ... BK_MAX_RANK - 1] = -1}};
         node = bq_materialize(s, bq_remap(s, node, &first));
     }
-    void *element = bq_new(s, bk_cell, 1);
-    const bk_copy copy = {element, bq_view_address(s, node), bk_dtype_size(node->dtype)};
+    const bk_copy copy = {s->request->mailbox, bq_view_address(s, node),
+                          bk_dtype_size(node->dtype)};
     bq_run(s, &(bk_task){BK_COPY, .copy = copy});
     bq_synchronize(s);
-    return bk_load(node->dtype, element, 0);
+    return bk_load(node->dtype, s->request->mailbox, 0);
 }

@@ -87,7 +87,7 @@ static bq_node *copy_for(bq_state *s, const bq_slot *slot, bq_node *node) {
 }
 
 static bool is_whole_block(const bq_node *node) {
-    if (!bq_is_dense(node) ||
+    if (!bq_is_dense(node) || node->block->selection != NULL ||
         bq_size(&node->shape) * bk_dtype_size(node->dtype) != node->block->size)
         return false;
     const bq_array *array = node->block->array;

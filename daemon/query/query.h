@@ -115,9 +115,13 @@ typedef struct {
      * is called for empty arrays too. The evaluator stores there, and never loads. */
     bq_status (*result)(void *context, bq_array *array);
     /* Called before each task that changes an array of a variable, with the elements that it may
-     * change, after every check of that write has passed. If the evaluation then fails, or the
+     * change. If the evaluation then fails, or the
      * process dies, the engine must put back what they hold now, latest first. */
     bq_status (*before_write)(void *context, const bq_array *array, const bk_region *region);
+    /* Called in place of that, only if repeat_room allows, for a large write that is all that the
+     * request does and that reads nothing of its target. Every check has passed. If the process now
+     * dies, the caller must have the request run again, with the same arguments, to finish it. */
+    bq_status (*commit)(void *context);
 } bq_engine;
 
 typedef struct {
@@ -128,6 +132,13 @@ typedef struct {
     /* Reads a few bytes of a BQ_ARGUMENT on the host. Returns false if it cannot. */
     bool (*peek)(void *context, const bq_array *argument, int64_t offset, void *out, size_t size);
     void *context;
+    /* With an engine. */
+    bk_cell *mailbox; /* Host memory for tasks to copy a value to. */
+    int64_t
+        repeat_room; /* The scratch that a second run could count on, or 0 if there can be none. */
+    /* For a request that writes nothing: return without the last wait. The answer stands only if
+     * the caller's own wait then finds no bad index. */
+    bool leave_running;
 } bq_request;
 
 enum { BQ_MAX_STRUCTURE = 4 * BQ_MAX_RESULTS };
@@ -142,7 +153,9 @@ typedef struct {
      * They are exact for arrays and results if complete is set. */
     int64_t created_size, result_size, scratch_size;
     int created_count;
-    bool complete; /* The whole request was followed: no shape depends on data. */
+    int64_t points; /* That its tasks visit. */
+    bool waits;     /* It starts a task after waiting for another. */
+    bool complete;  /* The whole request was followed: no shape depends on data. */
 } bq_outcome;
 
 /* With an engine, returns once all its tasks are over, unless the engine failed.

@@ -17,10 +17,15 @@ struct bq_block {
         BQ_BLOCK_LITERAL,
     } kind;
     bool writable;
-    char *data; /* Where tasks address it, once they can. */
+    bool addressed; /* Some task may have used it. */
+    char *data;     /* Where tasks address it, once they can. */
     int64_t size;
     bq_array *array; /* Unless it is scratch or a literal. */
     char *literal;
+    /* If this is set, the block is the positions of a mask's true elements, and they are listed
+     * only when a task needs them. Most go straight from the mask to where they are wanted. */
+    const bq_node *selection;
+    int64_t points; /* In that mask. */
     bq_block *next_scratch;
 };
 
@@ -54,12 +59,14 @@ struct bq_state {
     bq_slot *slots[BQ_MAX_NAMES]; /* By the place of the name. */
     bq_slot *held;                /* Each once. The first has no name, and is for unpacking. */
     int held_count;
-    bq_block *target; /* What the current write may change. */
+    bq_block *target;    /* What the current write may change. */
+    bool only_statement; /* With an engine: its write, if any, is all that the request does. */
 
     bq_block *scratch;
     int64_t scratch_size;
     bq_check *checks, *last_check;
     bool running;   /* A task has been started since the last wait. */
+    bool waited;    /* Without an engine: one would have been waited for by now. */
     bool needs_run; /* Without an engine: there was work for one. */
     bool undecided; /* Without an engine: data that it cannot see may have raised an error. */
 };
@@ -69,6 +76,7 @@ struct bq_state {
 bq_node *bq_new_scratch(bq_state *s, bk_dtype dtype, const bq_shape *shape);
 bq_node *bq_new_array(bq_state *s, bk_dtype dtype, const bq_shape *shape); /* To be stored. */
 bq_node *bq_new_literal(bq_state *s, bk_dtype dtype, const bq_shape *shape);
+bq_node *bq_new_positions(bq_state *s, const bq_node *selection, int64_t points, int64_t count);
 bq_node *bq_new_result(bq_state *s, bk_dtype dtype, const bq_shape *shape);
 /* Frees the scratch that no name holds, or all of it. */
 void bq_free_scratch(bq_state *s, bool all);
@@ -108,6 +116,7 @@ void bq_emit(bq_state *s, bq_node *value, bool alone); /* As the next array of t
 bq_node *bq_scratch_copy(bq_state *s, bq_node *node);
 /* Computes a tree, and turns it into a view of the outcome for everyone who holds it. */
 bq_node *bq_materialize(bq_state *s, bq_node *node);
+bq_node *bq_in_memory(bq_state *s, bq_node *node); /* A view that broadcasts to the same. */
 /* Folds the axes from `kept` on with an op of the node's class. The result is dense. begin and end
  * are NULL, or dense bounds on the last axis for each place on `segment_axis`. */
 bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype, int segment_axis,
@@ -122,6 +131,7 @@ bq_node *bq_flatnonzero(bq_state *s, bq_node *mask);
 bq_check *bq_expect(bq_state *s, bq_check check);
 /* A ValueError unless every integer lies in [0, length). */
 void bq_expect_within(bq_state *s, bq_node *integers, int64_t length, const char *complaint);
+void bq_start_checks(bq_state *s); /* Those that no task has performed. */
 /* Completes the pending checks, and fails on the first bad index in the order of evaluation. */
 void bq_settle(bq_state *s);
 /* Waits for all tasks, and does the same if one met a bad index. */

@@ -40,6 +40,8 @@ static bool begin(bq_state *s, bq_compiler *compiler, const bq_shape *shape) {
         bq_fail(s, BQ_MEMORY_ERROR, "cannot compute %" PRId64 " elements: the limit is %" PRId64,
                 points, BQ_MAX_POINTS);
     s->needs_run |= points > 0;
+    s->outcome->points += points;
+    s->outcome->waits |= s->waited;
     bq_begin_program(compiler, shape);
     return points > 0 && s->engine != NULL;
 }
@@ -71,6 +73,49 @@ static void copy_dense(bq_state *s, const bq_node *view, const bq_node *value) {
     bq_run(s, &(bk_task){BK_COPY, .copy = copy});
 }
 
+/* The block, if a node is all of a mask's positions and they have not been listed. */
+static const bq_block *unlisted(const bq_node *node) {
+    return bq_is_dense(node) && node->block->selection != NULL &&
+                   bq_size(&node->shape) * (int64_t)sizeof(int64_t) == node->block->size
+               ? node->block
+               : NULL;
+}
+
+/* Likewise, if a tree of offsets picks single elements of a dense array at those positions. */
+static const bq_block *unlisted_offsets(const bq_node *offsets, const bq_shape *shape) {
+    if (offsets == NULL || offsets->kind != BK_INDEX || offsets->in[1] != NULL ||
+        offsets->step.stride != 1 || bq_size(&offsets->in[0]->shape) != bq_size(shape))
+        return NULL;
+    const bq_block *block = unlisted(offsets->in[0]);
+    return block != NULL && block->points <= offsets->step.length ? block : NULL;
+}
+
+/* Does flatnonzero(m), x[m] and x[m] = v from the mask's bits. Returns whether it was one. */
+static bool unpack_directly(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *value) {
+    bk_unpack unpack = {.size = bk_dtype_size(view->dtype),
+                        .from_stride = bq_size(&value->shape) > 1};
+    const bq_block *positions = NULL;
+    if (offsets != NULL) {
+        unpack.mode = BK_EXPAND;
+        if (!unpack.from_stride || bq_is_dense(value))
+            positions = unlisted_offsets(offsets, &view->shape);
+    } else if (bq_is_dense(view) && bq_size(&view->shape) == bq_size(&value->shape) &&
+               value->kind == BK_LOAD) {
+        unpack.mode = bq_is_view(value) ? BK_POSITIONS : BK_COMPRESS;
+        positions =
+            bq_is_view(value) ? unlisted(value) : unlisted_offsets(value->in[0], &view->shape);
+    }
+    if (positions == NULL)
+        return false;
+    unpack.selection = bq_view_address(s, positions->selection);
+    unpack.points = positions->points;
+    unpack.to = bq_view_address(s, view);
+    if (unpack.mode != BK_POSITIONS)
+        unpack.from = bq_view_address(s, unpack.mode == BK_EXPAND ? bq_in_memory(s, value) : value);
+    bq_run(s, &(bk_task){BK_UNPACK, .unpack = unpack});
+    return true;
+}
+
 static void store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *value,
                   bool reads_once) {
     static const bk_dtype bits[] = {
@@ -81,7 +126,7 @@ static void store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *v
         bq_materialize(s, value);
     }
     bq_compiler compiler;
-    if (!begin(s, &compiler, &view->shape))
+    if (!begin(s, &compiler, &view->shape) || unpack_directly(s, view, offsets, value))
         return;
     if (offsets == NULL && bq_is_dense(view) && bq_is_dense(value) &&
         bq_size(&view->shape) == bq_size(&value->shape) && view->block != value->block) {
@@ -125,6 +170,14 @@ bq_node *bq_materialize(bq_state *s, bq_node *node) {
     return node;
 }
 
+bq_node *bq_in_memory(bq_state *s, bq_node *node) {
+    if (node->kind != BK_CONSTANT)
+        return bq_materialize(s, node);
+    bq_node *literal = bq_new_literal(s, node->dtype, &(bq_shape){0});
+    bk_store(node->dtype, literal->block->literal, 0, node->step.constant);
+    return literal;
+}
+
 static bk_cell identity_of(bk_op op) {
     switch (op) {
     case BK_MIN_I:
@@ -155,7 +208,12 @@ bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype,
     }
     bq_node *result = bq_new_scratch(s, dtype, &shape);
     /* Segments share out their axis, so the work is not that of the whole space. */
-    if (!begin(s, &compiler, begins != NULL ? &shape : &node->shape))
+    bq_shape work = node->shape;
+    if (begins != NULL && work.dims[kept] >= work.dims[segment_axis])
+        work.dims[segment_axis] = 1;
+    else if (begins != NULL)
+        work.dims[kept] = 1;
+    if (!begin(s, &compiler, &work))
         return result;
     bq_begin_program(&compiler, &node->shape);
     if (begins != NULL) {
@@ -212,10 +270,5 @@ bq_node *bq_flatnonzero(bq_state *s, bq_node *mask) {
     bq_bind(s, &compiler);
     bq_run(s, &(bk_task){BK_PACK, .pack = {&compiler.program, bq_view_address(s, selection)}});
 
-    shape.dims[0] = bq_fetch(s, selection).I;
-    bq_node *positions = bq_new_scratch(s, BK_INT64, &shape);
-    const bk_unpack unpack = {bq_view_address(s, selection), points, bq_view_address(s, positions)};
-    if (shape.dims[0] > 0)
-        bq_run(s, &(bk_task){BK_UNPACK, .unpack = unpack});
-    return positions;
+    return bq_new_positions(s, selection, points, bq_fetch(s, selection).I);
 }

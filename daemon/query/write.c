@@ -1,23 +1,19 @@
+/* Storing into an array so that it happens wholly or not at all.
+ *
+ * A write is protected in the cheapest way that applies. If running the request again would finish
+ * it, the engine may commit to that, and nothing is saved. Otherwise the engine saves what the
+ * write can change: the whole view if that is not much larger than the write, or else just its
+ * rows. */
 #include "daemon/query/write.h"
 
-#include <inttypes.h>
-
-#include "daemon/query/convert.h"
-#include "daemon/query/dtype.h"
 #include "daemon/query/state.h"
 #include "daemon/query/ufunc.h"
 #include "kernels/scalar.h"
 
-bq_node *bq_require_target(bq_state *s, bq_node *view) {
-    if (view->is_scalar && (view->is_copy || view->block != s->target))
-        bq_fail(s, BQ_TYPE_ERROR, "a scalar does not support item assignment");
-    if (view->read_only)
-        bq_fail(s, BQ_VALUE_ERROR, "assignment destination is read-only");
-    if (!bq_is_view(view) || view->is_copy || view->block != s->target)
-        bq_fail(s, BQ_VALUE_ERROR,
-                "the target is a copy, so the write would be lost: index the array in one step");
-    return view;
-}
+enum {
+    LARGE_WRITE = 1 << 20, /* Bytes. Saving less costs next to nothing. */
+    SCATTER_SCRATCH = 64,  /* More bytes than a back end's scatter takes for each element. */
+};
 
 /* Whether a tree loads from the target, other than each point's own element of `in_place`. */
 static bool overlaps(const bq_node *node, const bq_block *target, const bq_node *in_place) {
@@ -45,32 +41,73 @@ static bk_region describe_rows(bq_state *s, const bq_node *row) {
 static bk_region describe_selection(bq_state *s, bq_selection *selection) {
     const bq_node *view = selection->view;
     bk_region region = describe_rows(s, bq_row_view(s, selection));
-    if (!bq_is_dense(bq_offsets(s, selection)))
-        selection->offsets = bq_scratch_copy(s, selection->offsets);
-    region.offsets = bq_view_address(s, selection->offsets);
     region.rows = bq_size(&selection->picked);
-    for (const bq_picker *p = selection->pickers; p < selection->pickers + selection->picker_count;
-         p++)
-        for (int d = p->first; d < p->first + p->count; d++)
+    for (int i = 0; i < selection->picker_count; i++) {
+        const bq_picker *picker = &selection->pickers[i];
+        for (int d = picker->first; d < picker->first + picker->count; d++)
             *(view->stride[d] < 0 ? &region.lowest : &region.highest) +=
                 view->stride[d] * (view->shape.dims[d] - 1);
+    }
     return region;
 }
 
-/* The point of no return: every check is complete before the first store. */
-static void announce(bq_state *s, const bq_block *block, const bk_region *region) {
+static const int64_t *list_offsets(bq_state *s, bq_selection *selection) {
+    if (!bq_is_dense(selection->offsets))
+        selection->offsets = bq_scratch_copy(s, selection->offsets);
+    return bq_view_address(s, selection->offsets);
+}
+
+/* What saving a selection's rows would take, in bytes. */
+static __int128 sparse_size(bq_state *s, const bq_selection *selection) {
+    const bq_shape shape = bq_selection_shape(s, selection);
+    return (__int128)bq_size(&shape) * bk_dtype_size(selection->view->dtype) +
+           (__int128)bq_size(&selection->picked) * (int)sizeof(int64_t);
+}
+
+static bool covers_much(bq_state *s, const bq_selection *selection) {
+    const bq_node *view = selection->view;
+    return bq_byte_size(s, view->dtype, &view->shape) <= 2 * sparse_size(s, selection);
+}
+
+/* For a store whose value does not depend on the target. It needs this much more scratch. */
+static bool commit(bq_state *s, const bq_block *target, __int128 size, __int128 scratch) {
+    scratch += s->outcome->scratch_size;
+    if (!s->only_statement || size < LARGE_WRITE || target->kind != BQ_BLOCK_STORED ||
+        scratch >= s->request->repeat_room)
+        return false;
     bq_settle(s);
-    if (s->engine != NULL && block->kind == BQ_BLOCK_STORED)
-        bq_require(s, s->engine->before_write(s->request->context, block->array, region));
+    if (target->addressed)
+        return false;
+    bq_require(s, s->engine->commit(s->request->context));
+    return true;
+}
+
+static void save(bq_state *s, const bq_block *target, const bk_region *region) {
+    bq_settle(s);
+    if (s->engine != NULL && target->kind == BQ_BLOCK_STORED)
+        bq_require(s, s->engine->before_write(s->request->context, target->array, region));
+}
+
+static void save_view(bq_state *s, const bq_node *view) {
+    const bk_region region = describe_rows(s, view);
+    save(s, view->block, &region);
+}
+
+static void save_rows(bq_state *s, bq_selection *selection) {
+    const int64_t *offsets = list_offsets(s, selection);
+    bk_region region = describe_selection(s, selection);
+    region.offsets = offsets;
+    save(s, selection->view->block, &region);
 }
 
 void bq_write_view(bq_state *s, bq_node *view, bq_node *value) {
-    if (bq_size(&view->shape) == 0)
+    const int64_t size = bq_byte_size(s, view->dtype, &view->shape);
+    if (size == 0)
         return;
     if (overlaps(value, view->block, view))
         value = bq_scratch_copy(s, value);
-    const bk_region region = describe_rows(s, view);
-    announce(s, view->block, &region);
+    if (overlaps(value, view->block, NULL) || !commit(s, view->block, size, 0))
+        save_view(s, view);
     bq_store(s, view, NULL, value);
 }
 
@@ -94,8 +131,8 @@ static bool order_matters(const bq_selection *selection, const bq_shape *shape,
     return false;
 }
 
-/* Completes and runs a scatter whose update is set. */
-static void scatter(bq_state *s, bq_selection *selection, bq_node *value, bk_scatter task) {
+/* Puts the values where a scatter can read them, row by row. */
+static void lay_out_values(bq_state *s, bq_selection *selection, bq_node *value, bk_scatter *task) {
     const bq_shape shape = bq_selection_shape(s, selection);
     const int picked = selection->picked.rank, place = selection->place;
     int axis[BK_MAX_RANK];
@@ -104,23 +141,48 @@ static void scatter(bq_state *s, bq_selection *selection, bq_node *value, bk_sca
         axis[d] = d < place ? d + picked : d < place + picked ? d - place : d;
         by_row.dims[axis[d]] = shape.dims[d];
     }
-    if (value->kind == BK_CONSTANT) {
-        const bk_cell constant = value->step.constant;
-        value = bq_new_literal(s, value->dtype, &(bq_shape){0});
-        bk_store(value->dtype, value->block->literal, 0, constant);
-    } else if (bq_size(&value->shape) < bq_size(&shape)) {
-        bq_materialize(s, value);
-    }
+    if (bq_size(&value->shape) < bq_size(&shape) || value->kind == BK_CONSTANT)
+        value = bq_in_memory(s, value);
     value = bq_move_axes(s, bq_broadcast(s, value, &shape), &by_row, axis);
     while (!bq_is_view(value) || value->block == selection->view->block ||
-           !bq_single_stride(value, 0, picked, &task.row_stride) ||
-           !bq_single_stride(value, picked, shape.rank, &task.column_stride))
+           !bq_single_stride(value, 0, picked, &task->row_stride) ||
+           !bq_single_stride(value, picked, shape.rank, &task->column_stride))
         value = bq_scratch_copy(s, value);
-    task.values = bq_view_address(s, value);
-    task.dtype = value->dtype;
+    task->values = bq_view_address(s, value);
+    task->dtype = value->dtype;
+}
+
+/* Completes and runs a scatter whose update is set. */
+static void scatter(bq_state *s, bq_selection *selection, bq_node *value, bk_scatter task) {
+    lay_out_values(s, selection, value, &task);
+    const bq_block *target = selection->view->block;
+    const bq_node *offsets = selection->offsets, *ids = offsets->in[0];
+    bool by_ids = offsets->kind == BK_INDEX && offsets->in[1] == NULL && bq_is_dense(ids) &&
+                  ids->block != target && bq_size(&ids->shape) == bq_size(&offsets->shape);
+    if (!by_ids)
+        list_offsets(s, selection);
+    const bq_shape shape = bq_selection_shape(s, selection);
+    bq_check *check = NULL;
+    if (task.update.count > 0 || !commit(s, target, sparse_size(s, selection),
+                                         (__int128)bq_size(&shape) * SCATTER_SCRATCH)) {
+        by_ids &= covers_much(s, selection);
+        /* Once the view is saved, the scatter itself may as well be what checks the ids. */
+        if (by_ids && (check = offsets->check) != NULL)
+            check->performed = true;
+        if (by_ids)
+            save_view(s, selection->view);
+        else
+            save_rows(s, selection);
+    }
     task.target = describe_selection(s, selection);
-    announce(s, selection->view->block, &task.target);
+    if (by_ids)
+        task.ids = (bk_ids){bq_view_address(s, ids), ids->dtype, offsets->step.bounds,
+                            offsets->step.length, offsets->step.stride};
+    else
+        task.target.offsets = list_offsets(s, selection);
     bq_run(s, &(bk_task){BK_SCATTER, .scatter = task});
+    if (check != NULL)
+        bq_expect(s, *check);
 }
 
 void bq_write(bq_state *s, bq_selection *selection, bq_node *value) {
@@ -135,62 +197,21 @@ void bq_write(bq_state *s, bq_selection *selection, bq_node *value) {
         scatter(s, selection, value, (bk_scatter){0});
         return;
     }
-    if (overlaps(value, selection->view->block, NULL))
+    const bq_block *target = selection->view->block;
+    if (overlaps(value, target, NULL))
         value = bq_scratch_copy(s, value);
-    const bk_region region = describe_selection(s, selection);
-    bq_node *places = bq_gather(s, selection);
-    announce(s, places->block, &region);
-    bq_store(s, places, places->in[0], value);
-}
-
-/* The value for x[0, 0] = value. */
-static bq_node *to_single(bq_state *s, const bq_value *value, bk_dtype dtype) {
-    if (bq_is_sequence(value) && dtype == BK_BOOL)
-        return bq_constant(s, dtype, (bk_cell){.I = value->count > 0});
-    if (bq_is_sequence(value))
-        bq_fail(s, bq_dtype_family(dtype) == BQ_FLOATING ? BQ_VALUE_ERROR : BQ_TYPE_ERROR,
-                "setting an array element with a sequence");
-    bq_node *single = bq_to_element(s, value, dtype);
-    if (single->shape.rank > 0 && (dtype != BK_BOOL || bq_size(&single->shape) != 1))
-        bq_fail(s, BQ_VALUE_ERROR, "setting an array element with a sequence");
-    return bq_reshape(s, single, &(bq_shape){0});
-}
-
-void bq_assign_selection(bq_state *s, bq_selection *selection, bool flat, const bq_value *value) {
-    const bk_dtype dtype = selection->view->dtype;
-    if (selection->scalar) {
-        bq_write(s, selection, to_single(s, value, dtype));
-        return;
+    if (overlaps(selection->offsets, target, NULL))
+        selection->offsets = bq_scratch_copy(s, selection->offsets);
+    /* At worst the store lists its rows and computes its values. */
+    const __int128 size = sparse_size(s, selection);
+    if (!commit(s, target, size, 2 * size)) {
+        if (covers_much(s, selection))
+            save_view(s, selection->view);
+        else
+            save_rows(s, selection);
     }
-    bq_node *values = (flat || selection->copies ? bq_to_typed : bq_to_element)(s, value, dtype);
-    const bq_shape shape = bq_selection_shape(s, selection);
-    if (!flat && !selection->copies && bq_is_sequence(value) && values->shape.rank > shape.rank)
-        bq_fail(s, BQ_VALUE_ERROR, "setting an array element with a sequence");
-    if (!flat && selection->whole_mask && values->shape.rank > 1)
-        bq_fail(s, BQ_TYPE_ERROR,
-                "boolean array indexing assignment requires a 0 or 1-dimensional input, input has "
-                "%d dimensions",
-                values->shape.rank);
-    if (!flat)
-        bq_write(s, selection, bq_fit(s, values, &shape, selection->advanced));
-    else if (bq_size(&values->shape) > 0)
-        bq_write(s, selection, bq_cycle(s, values, &shape));
-}
-
-void bq_assign_item(bq_state *s, const bq_value *base, const bq_value *index,
-                    const bq_value *value) {
-    if (!bq_is_array(base))
-        bq_fail(s, BQ_TYPE_ERROR, "'%s' object does not support item assignment",
-                bq_type_name(base));
-    const bool flat = base->kind == BQ_IS_FLAT;
-    bq_node *view = bq_require_target(s, base->array);
-    bq_assign_selection(s, (flat ? bq_select_flat : bq_select_index)(s, view, index), flat, value);
-}
-
-bq_node *bq_updated(bq_state *s, bq_ufunc ufunc, bq_node *array, const bq_value *operand) {
-    const bq_value operands[] = {bq_array_value(array), *operand};
-    bq_node *result = bq_elementwise(s, ufunc, operands, NULL, array);
-    return bq_cast(s, result, array->dtype);
+    bq_node *places = bq_gather(s, selection);
+    bq_store(s, places, places->in[0], value);
 }
 
 void bq_update_selection(bq_state *s, bq_ufunc ufunc, bq_selection *selection,

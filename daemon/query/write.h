@@ -1,5 +1,4 @@
-/* Writes. Each is prepared in temporaries, checked whole, announced to the engine, and only then
- * stored, by one task. */
+/* Writes. Each is prepared in temporaries, protected by the engine, and then stored by one task. */
 #ifndef BULKHEAD_QUERY_WRITE_H
 #define BULKHEAD_QUERY_WRITE_H
 

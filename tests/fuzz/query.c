@@ -129,6 +129,11 @@ static bq_status before_write(void *context, const bq_array *array, const bk_reg
     return BQ_OK;
 }
 
+static bq_status commit(void *context) {
+    (void)context;
+    abort(); /* No array here is large enough. */
+}
+
 static bool peek(void *context, const bq_array *argument, int64_t offset, void *out, size_t size) {
     (void)context;
     memcpy(out, (const char *)argument->data + offset, size);
@@ -167,8 +172,9 @@ static void compare_outcomes(const bq_outcome *guard, const bq_outcome *real) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static const bq_engine engine = {run,    await,  scratch,     scratch_free,
-                                     create, result, before_write};
+    static const bq_engine engine = {run,    await,  scratch,      scratch_free,
+                                     create, result, before_write, commit};
+    static bk_cell mailbox;
     static const bk_bounds modes[] = {BK_RAISE, BK_WRAP, BK_SKIP};
     static bk_counters counters;
     static bq_outcome guard, real;
@@ -186,8 +192,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         bound[0][i] = &variables[0][i];
         bound[1][i] = &variables[1][i];
     }
-    bq_evaluate(&(bq_request){query, bound[0], modes[size % 3], NULL, peek, NULL}, &guard);
-    bq_evaluate(&(bq_request){query, bound[1], modes[size % 3], &engine, peek, NULL}, &real);
+    bq_evaluate(&(bq_request){query, bound[0], modes[size % 3], .peek = peek}, &guard);
+    bq_evaluate(&(bq_request){query, bound[1], modes[size % 3], &engine, peek, .mailbox = &mailbox,
+                              .repeat_room = INT64_MAX},
+                &real);
     compare_outcomes(&guard, &real);
     REQUIRE(scratch_count == 0);
 
