@@ -16,6 +16,7 @@ enum {
     PAGE_WITHDRAWALS = 1024,
     JOURNAL_MAX_RECORDS = 1024,
     JOURNAL_COUNT_BITS = 16,
+    JOURNAL_COMMITTED = 1 << 15, /* In place of a count: the write must be finished, not undone. */
     WORKER_SOCKET_FD = 3,
 };
 
@@ -36,15 +37,17 @@ typedef struct {
     uint64_t first_memory; /* The worker numbers the memory that it creates from here. */
     /* A job must stop if its sequence is in its slot. The supervisor stores here and then loads
      * position, and the worker does the reverse. So a job not yet seen to have begun never will. */
-    _Atomic uint64_t withdrawn[PAGE_WITHDRAWALS];
+    _Atomic uint64_t withdrawn[2][PAGE_WITHDRAWALS]; /* Of ordinary jobs, and of quick ones. */
 
     /* Written by the worker. */
     bk_counters counters;
-    _Atomic uint64_t commands; /* How many it has taken up. */
-    _Atomic uint64_t began_ns; /* When the latest job began. */
-    _Atomic bool signalled;    /* It dies of a fault's signal, but another process sent it. */
-    /* The latest job's sequence, above the count of its records: one word, so that they agree. A
-     * record is counted once its values are in place, and before any of its elements changes. */
+    _Atomic uint64_t commands;     /* How many it has taken up. */
+    _Atomic uint64_t began_ns;     /* When the latest ordinary job began. */
+    _Atomic uint64_t latest_quick; /* The sequence of the latest quick job begun. */
+    _Atomic bool signalled;        /* It dies of a fault's signal, but another process sent it. */
+    /* The latest ordinary job's sequence, above the count of its records: one word, so that they
+     * agree. A record is counted once its values are in place, and before any of its elements
+     * changes. */
     _Atomic uint64_t position;
     journal_record records[JOURNAL_MAX_RECORDS];
 } worker_page;
@@ -54,7 +57,15 @@ static inline uint64_t page_job(const worker_page *page) {
 }
 
 static inline size_t page_record_count(const worker_page *page) {
-    return page->position & ((1U << JOURNAL_COUNT_BITS) - 1);
+    return page->position & (JOURNAL_COMMITTED - 1);
+}
+
+static inline bool page_committed(const worker_page *page) {
+    return (page->position & JOURNAL_COMMITTED) != 0;
+}
+
+static inline _Atomic uint64_t *page_withdrawal(worker_page *page, bool quick, uint64_t sequence) {
+    return &page->withdrawn[quick][sequence % PAGE_WITHDRAWALS];
 }
 
 #endif

@@ -111,6 +111,7 @@ static void dispatch(worker *w, request *r) {
         counters.dispatched += r->sequence == 0;
         r->job.ceiling = ceiling_for(w, r);
         r->job.reserve = ledger.reserve;
+        r->job.alone = r->strikes > 0;
         r->sequence = send_job(w, &r->job, r->payload, r->payload_size);
     }
     DL_DELETE(pending, r);
@@ -188,20 +189,30 @@ void job_recall(request *r, bool first) {
     loop_again();
 }
 
+request *job_find(const worker *w, uint64_t sequence) {
+    request *r = w->jobs;
+    while (r != NULL && r->sequence < sequence)
+        r = r->next;
+    return r != NULL && r->sequence == sequence ? r : NULL;
+}
+
+/* Of the worker's jobs that keep their order with this one. */
+static uint64_t latest_begun(const request *r) {
+    return r->job.quick ? r->worker->page->latest_quick : page_job(r->worker->page);
+}
+
 bool job_withdraw(request *r) {
-    worker_page *page = r->worker->page;
-    _Atomic uint64_t *slot = &page->withdrawn[r->sequence % PAGE_WITHDRAWALS];
-    if (*slot != r->sequence && *slot != 0 && *slot >= page_job(page))
+    _Atomic uint64_t *slot = page_withdrawal(r->worker->page, r->job.quick, r->sequence);
+    if (*slot != r->sequence && *slot != 0 && *slot >= latest_begun(r))
         return false; /* Another job has the slot. The next tick tries again. */
     *slot = r->sequence;
-    return page_job(page) < r->sequence;
+    return latest_begun(r) < r->sequence;
 }
 
 bool jobs_created(worker *w, const Worker__Created *created, int fd) {
-    request *r = w->jobs;
+    request *r = job_find(w, created->sequence);
     const bool standing = created->sequence == 0 && created->journal && w->standing == NULL;
-    if (fd < 0 || created->size <= 0 || created->size > INT64_MAX / 2 ||
-        (!standing && (r == NULL || r->sequence != created->sequence))) {
+    if (fd < 0 || created->size <= 0 || created->size > INT64_MAX / 2 || (!standing && r == NULL)) {
         loop_close_fd(fd);
         return false;
     }
@@ -218,10 +229,21 @@ bool jobs_created(worker *w, const Worker__Created *created, int fd) {
 }
 
 bool jobs_done(worker *w, Worker__Done *done, const frame *from) {
-    request *r = w->jobs;
+    request *r = job_find(w, done->sequence);
     const Bulkhead__Error *error = done->error;
-    if (r == NULL || done->sequence != r->sequence) /* Only a withdrawn job may have no request. */
-        return error != NULL && (r == NULL || done->sequence < r->sequence);
+    if (r == NULL) /* Only a withdrawn job may have no request. */
+        return (error != NULL || done->handed_back) && done->sequence <= w->last_sequence;
+    if (done->handed_back) {
+        r->job.quick = false;
+        job_recall(r, false);
+        if (r->stop != 0)
+            request_stop(r, r->stop);
+        return true;
+    }
+    if (r->committed && error != NULL) {
+        recovery_give_up(r, error->message);
+        return true;
+    }
     if (r->undo != NULL) {
         recovery_undone(r, error != NULL ? error->message : NULL);
         return true;

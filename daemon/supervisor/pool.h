@@ -23,7 +23,7 @@ struct worker {
     worker_page *page;
     memory *standing; /* Its standing piece of the journal. */
 
-    request *jobs; /* In the order sent, which is the order of their Dones. */
+    request *jobs; /* In the order sent. */
     int job_count;
     uint64_t last_sequence;
     uint64_t warm_sequence; /* The job whose Done says that it has mapped everything. */
@@ -68,7 +68,8 @@ uint64_t host_memory(void); /* Within any cgroup's limit. */
 void job_submit(request *r);
 /* Asks the worker to stop it. Returns true if the worker has not begun it, and now never will. */
 bool job_withdraw(request *r);
-void job_remove(request *r); /* For request_end. */
+request *job_find(const worker *w, uint64_t sequence); /* Or NULL. */
+void job_remove(request *r);                           /* For request_end. */
 /* Puts a running job back among the pending ones. */
 void job_recall(request *r, bool first);
 void jobs_dispatch(void);
@@ -87,6 +88,8 @@ void worker_send(worker *w, const Worker__Command *command, const void *payload,
 
 /* Decides the fate of each job that a worker holds, once it is fenced or given up for lost. */
 void recovery_begin(worker *dead, bool fenced);
+/* Its write can be neither finished nor undone. Marks its arrays damaged, and ends it. */
+void recovery_give_up(request *r, const char *why);
 /* A request's undo is over: error is NULL, or says why it failed. */
 void recovery_undone(request *r, const char *error);
 

@@ -7,6 +7,8 @@
 #include "daemon/supervisor/plan.h"
 #include "daemon/supervisor/pool.h"
 
+enum { QUICK_POINTS = 1 << 20 };
+
 static bq_outcome outcome; /* Of the latest evaluation. Too large to keep for each request. */
 
 static bool peek(void *context, const bq_array *argument, int64_t offset, void *out, size_t size) {
@@ -36,7 +38,8 @@ static bq_status guard(request *r, plan *p, bool show_damaged) {
     }
     for (size_t i = 0; i < p->order.n_meanings; i++)
         variables[i] = &plan_variable(p, p->meanings[i])->variable;
-    const bq_request asked = {p->parsed->query, variables, p->order.bounds, NULL, peek, r};
+    const bq_request asked = {p->parsed->query, variables, p->order.bounds, .peek = peek,
+                              .context = r};
     return bq_evaluate(&asked, &outcome);
 }
 
@@ -107,6 +110,23 @@ static void describe_variable(request *r, binding *bound) {
     wire->offset = bound->offset;
 }
 
+static bool is_quick(const plan *p) {
+    const uint64_t output = p->order.output != NULL ? p->order.output->size : 0;
+    return !p->parsed->writes && outcome.complete && !outcome.waits &&
+           outcome.points <= QUICK_POINTS && outcome.scratch_size <= FRAME_MAX_PAYLOAD &&
+           (uint64_t)outcome.result_size <=
+               (output > FRAME_MAX_PAYLOAD ? output : FRAME_MAX_PAYLOAD);
+}
+
+/* A write can be left for a second run to finish only if that would see the same arguments and
+ * surely have its scratch. The reserve is sure, unless other workers draw on it. */
+static int64_t repeat_room(const plan *p) {
+    for (int i = 0; i < p->count; i++)
+        if (p->bindings[i].buffer != NULL)
+            return 0;
+    return config.workers == 1 ? ledger.reserve : 1;
+}
+
 static step order_evaluation(request *r, plan *p) {
     const uint64_t output = p->order.output != NULL ? p->order.output->size : 0;
     const uint64_t results = (uint64_t)outcome.result_size;
@@ -134,6 +154,8 @@ static step order_evaluation(request *r, plan *p) {
         describe_variable(r, plan_variable(p, i));
     r->job.kind_case = WORKER__JOB__KIND_EVALUATE;
     r->job.evaluate = &p->order;
+    r->job.quick = is_quick(p);
+    p->order.repeat_room = repeat_room(p);
     return STEP_ON;
 }
 

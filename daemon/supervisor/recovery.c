@@ -1,7 +1,9 @@
 /* What becomes of the jobs of a dead worker.
  *
- * Every Done that the worker sent has been taken by now, and it ran one job at a time. So at most
- * one job was begun and not finished: only that one can have writes to undo, or be to blame. */
+ * Every Done that the worker sent has been taken by now, and it ran one ordinary job at a
+ * time. So only that one can have a write to settle. If quick jobs ran beside it or together,
+ * nobody knows which faulted: they all run again as ordinary jobs, and nothing may run beside a
+ * suspect. */
 #include "daemon/common/text.h"
 #include "daemon/supervisor/connection.h"
 #include "daemon/supervisor/pool.h"
@@ -23,7 +25,7 @@ static void mark_damaged(request *r, const char *why) {
     r->uncertain = true;
 }
 
-static void give_up_on_write(request *r, const char *why) {
+void recovery_give_up(request *r, const char *why) {
     mark_damaged(r, why);
     request_fail(r, CODE(DAMAGED), "the write could be neither finished nor undone: %s", why);
     request_end(r);
@@ -74,14 +76,18 @@ static bool take_journal(request *r, const worker *dead) {
 /* Nothing of its last attempt is left: it runs again, or fails. */
 static void resume(request *r) {
     memory_list_clear(&r->created);
-    if (r->stop != 0) {
+    if (r->committed && r->strikes >= MAX_STRIKES) {
+        recovery_give_up(r, r->last_fault);
+        return;
+    }
+    if (r->stop != 0 && !r->committed) {
         request_fail_stopped(r);
     } else if (r->strikes >= MAX_STRIKES) {
         request_fail(r, CODE(FAULTED), "the request faulted %d workers, the last with: %s",
                      r->strikes, r->last_fault);
     } else {
         counters.retried++;
-        job_recall(r, false);
+        job_recall(r, r->committed);
         return;
     }
     request_end(r);
@@ -89,7 +95,7 @@ static void resume(request *r) {
 
 void recovery_undone(request *r, const char *error) {
     if (error != NULL) {
-        give_up_on_write(r, error);
+        recovery_give_up(r, error);
         return;
     }
     free(r->undo);
@@ -113,7 +119,7 @@ static void settle(request *r, const worker *dead) {
     const bool interrupted = r->sequence == latest;
     if (r->undo != NULL) {
         if (interrupted && dead->to_blame && ++r->undo_strikes == MAX_STRIKES)
-            give_up_on_write(r, dead->cause);
+            recovery_give_up(r, dead->cause);
         else
             job_recall(r, true);
         return;
@@ -124,9 +130,12 @@ static void settle(request *r, const worker *dead) {
     }
     if (interrupted && dead->to_blame)
         strike(r, dead);
+    r->job.quick &= !dead->to_blame;
+    if (interrupted && page_committed(dead->page))
+        r->committed = r->uncertain = true;
     /* If the worker got past a job whose Done was no good, that job's records are gone. */
     if (request_writes(r) && (r->sequence < latest || (interrupted && !take_journal(r, dead))))
-        give_up_on_write(r, "its worker left no sound journal");
+        recovery_give_up(r, "its worker left no sound journal");
     else if (r->undo != NULL)
         job_recall(r, true);
     else

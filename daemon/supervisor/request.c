@@ -87,6 +87,14 @@ step request_fail_stopped(request *r) {
 }
 
 void request_stop(request *r, error_code code) {
+    if (r->committed) {
+        /* It goes on regardless, but its client need not wait for a worker that may never come. */
+        if (code == CODE(TIMEOUT) && pool_count(WORKER_SERVING) == 0) {
+            r->stop = code;
+            request_fail_stopped(r);
+        }
+        return;
+    }
     if (r->stop == 0) {
         r->stop = code;
         r->stopped_at = clock_now();

@@ -65,6 +65,7 @@ struct request {
     uint64_t stopped_at; /* Since when. */
     error_code failure;  /* What it was answered with, or 0. */
     bool answered;
+    bool committed; /* Part of its write may be stored, and running it again will finish it. */
     bool uncertain; /* Its writes may have been applied. */
     void *detail;   /* Its kind's. Freed with it. */
 

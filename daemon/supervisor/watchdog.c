@@ -58,12 +58,12 @@ static bool watch(worker *w, uint64_t now, uint64_t elapsed) {
     w->progress = progress;
 
     const uint64_t patience = config.watchdog_ns * (w->state == WORKER_STARTING ? START_FACTOR : 1);
-    const request *r = w->jobs;
+    const request *r = page_committed(w->page) ? NULL : job_find(w, page_job(w->page));
     if (w->stopped_ns > grace)
         pool_condemn(w, false, "it was stopped by a signal for %g s", seconds(grace));
     else if (w->stalled_ns > patience)
         pool_condemn(w, w->stopped_ns == 0, "it made no progress for %g s", seconds(patience));
-    else if (r != NULL && r->stop != 0 && r->undo == NULL && r->sequence == page_job(w->page) &&
+    else if (r != NULL && r->stop != 0 && r->undo == NULL && !r->committed &&
              now > r->stopped_at + grace)
         /* A task cannot be interrupted, and everyone else is waiting behind this one. */
         pool_condemn(w, false, "its request was %s, and did not stop in %g s",

@@ -1,4 +1,4 @@
-add_library(worker OBJECT evaluate.c jobs.c journal.c main.c mappings.c)
+add_library(worker OBJECT commands.c evaluate.c jobs.c journal.c main.c mappings.c quick.c)
 target_link_libraries(worker PUBLIC daemon-common)
 
 foreach(backend cpu cuda)

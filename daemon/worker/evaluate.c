@@ -41,7 +41,7 @@ static bq_status status_of(bool ok) {
 
 static bq_status run(void *context, const bk_task *task) {
     job *work = ((evaluation *)context)->work;
-    return status_of(job_wanted(work) && job_check(work, bk_run(self.device, task)));
+    return status_of(job_wanted(work) && job_check(work, bk_run(work->lane->device, task)));
 }
 
 static bq_status await_tasks(void *context, bool *bad_index) {
@@ -53,12 +53,12 @@ static bq_status await_tasks(void *context, bool *bad_index) {
 }
 
 static bq_status scratch(void *context, int64_t size, void **out) {
-    return status_of(job_check(((evaluation *)context)->work, bk_scratch(self.device, size, out)));
+    job *work = ((evaluation *)context)->work;
+    return status_of(job_check(work, bk_scratch(work->lane->device, size, out)));
 }
 
 static void scratch_free(void *context, void *memory) {
-    (void)context;
-    bk_scratch_free(self.device, memory);
+    bk_scratch_free(((evaluation *)context)->work->lane->device, memory);
 }
 
 static bq_status create(void *context, const bq_array *like, bq_array **out) {
@@ -97,17 +97,18 @@ static bool place_in_payload(evaluation *state, bq_array *array, Bulkhead__Array
     if (layout_size(array) > FRAME_MAX_PAYLOAD - offset)
         return false;
     /* The gap would otherwise show an earlier request's result. */
-    memset(self.out.host + state->payload_size, 0, (size_t)(offset - state->payload_size));
+    memset(state->work->lane->out.host + state->payload_size, 0,
+           (size_t)(offset - state->payload_size));
     result->place_case = BULKHEAD__ARRAY__PLACE_PAYLOAD_OFFSET;
     result->payload_offset = (uint64_t)offset;
     state->payload_size = offset + layout_size(array);
-    array->data = self.out.address + offset;
+    array->data = state->work->lane->out.address + offset;
     return true;
 }
 
 static bool place_in_handle(evaluation *state, bq_array *array, Bulkhead__Array *result) {
     bq_array *made;
-    if (state->handle_count++ == state->order->max_handles)
+    if (state->work->order->quick || state->handle_count++ == state->order->max_handles)
         return job_fail(state->work, CODE(LIMIT),
                         "the result needs a handle, and there are too many handles or arrays");
     if (create(state, array, &made) != BQ_OK)
@@ -138,6 +139,10 @@ static bq_status before_write(void *context, const bq_array *array, const bk_reg
                      journal_save(((evaluation *)context)->work, target->memory, region));
 }
 
+static bq_status commit(void *context) {
+    return status_of(journal_commit(((evaluation *)context)->work));
+}
+
 static bool peek(void *context, const bq_array *argument, int64_t offset, void *out, size_t size) {
     (void)context;
     memcpy(out, ((const operand *)argument->owner)->host + offset, size);
@@ -161,8 +166,8 @@ static bool bind(evaluation *state, int index) {
         bound->array.shape[d] = wire->shape[d];
     variable->array = &bound->array;
     if (wire->memory == 0) {
-        bound->array.data = self.in.address + wire->offset;
-        bound->host = self.in.host + wire->offset;
+        bound->array.data = state->work->lane->in.address + wire->offset;
+        bound->host = state->work->lane->in.host + wire->offset;
         return true;
     }
     if ((bound->memory = mapping_find(state->work, wire->memory)) == NULL)
@@ -176,8 +181,8 @@ static bool bind(evaluation *state, int index) {
 }
 
 static bool run_query(evaluation *state) {
-    static const bq_engine engine = {run,    await_tasks,  scratch,     scratch_free,
-                                     create, place_result, before_write};
+    static const bq_engine engine = {run,    await_tasks,  scratch,      scratch_free,
+                                     create, place_result, before_write, commit};
     const Worker__Evaluate *order = state->order;
     job *work = state->work;
     bq_outcome *outcome = &state->tables->outcome;
@@ -192,13 +197,21 @@ static bool run_query(evaluation *state) {
             return false;
         state->output_used = order->output->offset;
     }
-    memcpy(self.in.host, work->frame->payload, work->frame->payload_size);
+    memcpy(state->work->lane->in.host, work->frame->payload, work->frame->payload_size);
     mappings_budget(work);
 
     parse *parsed = parse_get(order->text.data, order->text.len, &outcome->error);
     bq_status status = outcome->error.status;
     if (parsed != NULL) {
-        const bq_request request = {parsed->query, meanings, order->bounds, &engine, peek, state};
+        const bq_request request = {.query = parsed->query,
+                                    .variables = meanings,
+                                    .bounds = order->bounds,
+                                    .engine = &engine,
+                                    .peek = peek,
+                                    .context = state,
+                                    .mailbox = (bk_cell *)work->lane->mailbox.host,
+                                    .repeat_room = order->repeat_room,
+                                    .leave_running = work->order->quick};
         status = bq_evaluate(&request, outcome);
         parse_drop(parsed);
     }
@@ -252,16 +265,18 @@ static void report_success(evaluation *state) {
 }
 
 void evaluate(job *work) {
-    static struct tables tables;
-    evaluation state = {.work = work, .order = work->order->evaluate, .tables = &tables};
+    static struct tables tables[2]; /* A quick job can run in the middle of an ordinary one. */
+    const bool quick = work->order->quick;
+    evaluation state = {.work = work, .order = work->order->evaluate, .tables = &tables[quick]};
     const bool ok = run_query(&state);
-    if (ok) {
-        report_success(&state);
-    } else {
+    if (!ok && !quick)
         journal_roll_back(work);
+    if (ok)
+        report_success(&state);
+    else
         job_finish(work, NULL, 0);
-    }
-    journal_release();
+    if (!quick)
+        journal_release();
     while (state.created != NULL) {
         operand *made = state.created;
         state.created = made->next;

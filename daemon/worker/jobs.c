@@ -43,13 +43,17 @@ bool job_check(job *work, bk_status status) {
 
 bool job_wanted(job *work) {
     const uint64_t sequence = work->order->sequence;
-    return self.page->withdrawn[sequence % PAGE_WITHDRAWALS] != sequence ||
+    return work->committed ||
+           *page_withdrawal(self.page, work->order->quick, sequence) != sequence ||
            job_fail(work, CODE(CANCELLED), "the request was withdrawn");
 }
 
 bool job_wait(job *work) {
     bool bad_index = false;
-    const bool ok = job_check(work, bk_wait(self.device, &bad_index));
+    if (work->order->quick)
+        return job_fail(work, CODE(UNSUPPORTED), "a quick job cannot wait");
+    let_quick_jobs_pass(work);
+    const bool ok = job_check(work, bk_wait(self.main.device, &bad_index));
     work->bad_index |= bad_index;
     return ok;
 }
@@ -70,7 +74,10 @@ void job_finish(job *work, Worker__Done *done, size_t payload_size) {
     Worker__Report report = WORKER__REPORT__INIT;
     report.kind_case = WORKER__REPORT__KIND_DONE;
     report.done = done;
-    send_report(&report, self.out.host, payload_size, -1);
+    if (work->order->quick)
+        quick_report(work, &report, payload_size);
+    else
+        send_report(&report, self.main.out.host, payload_size, -1);
 }
 
 static void create(job *work) {
@@ -82,7 +89,8 @@ static void create(job *work) {
 /* Returns the size of the payload. */
 static size_t copy(job *work) {
     const Worker__Copy *order = work->order->copy;
-    bk_task task = {.kind = BK_COPY, .copy = {self.out.address, work->frame->payload, order->size}};
+    bk_task task = {.kind = BK_COPY,
+                    .copy = {self.main.out.address, work->frame->payload, order->size}};
     if (order->to->memory != 0) {
         const mapping *to = mapping_find(work, order->to->memory);
         if (to == NULL)
@@ -95,7 +103,7 @@ static size_t copy(job *work) {
             return 0;
         task.copy.from = (char *)from->device.readable + order->from->offset;
     }
-    job_check(work, bk_run(self.device, &task));
+    job_check(work, bk_run(self.main.device, &task));
     job_wait(work);
     return order->to->memory == 0 ? (size_t)order->size : 0;
 }
@@ -104,12 +112,12 @@ static void drill(job *work) {
     /* Nobody wants a core file of this fault, and writing one would be most of the pause. */
     prctl(PR_SET_DUMPABLE, 0);
     signal(SIGSEGV, SIG_DFL);
-    if (job_check(work, bk_drill(self.device)))
+    if (job_check(work, bk_drill(self.main.device)))
         job_fail(work, CODE(UNSUPPORTED), "the drill caused no fault");
 }
 
 void job_run(const Worker__Job *order, const frame *from) {
-    job work = {.order = order, .frame = from, .began = clock_now()};
+    job work = {.order = order, .frame = from, .lane = &self.main, .began = clock_now()};
     size_t payload_size = 0;
     atomic_store_explicit(&self.page->began_ns, work.began, memory_order_relaxed);
     self.page->position = order->sequence << JOURNAL_COUNT_BITS;
@@ -132,7 +140,7 @@ void job_run(const Worker__Job *order, const frame *from) {
         journal_undo(&work, from->payload, from->payload_size / sizeof(journal_record));
         break;
     case WORKER__JOB__KIND_PROBE:
-        job_check(&work, bk_probe(self.device));
+        job_check(&work, bk_probe(self.main.device));
         break;
     case WORKER__JOB__KIND_DRILL:
         drill(&work);

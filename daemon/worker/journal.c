@@ -2,7 +2,8 @@
  *
  * Before a task changes elements of an array, their old values are copied to memory that the
  * supervisor holds, and a record of them is counted on the page. A write takes effect only when the
- * supervisor accepts its Done. Until then this worker, or the next, can put everything back.
+ * supervisor accepts its Done. Until then this worker, or the next, can put everything back. A
+ * large assignment that a second run would simply finish is committed instead, and saves nothing.
  *
  * A record costs what the write touches: its rows and their offsets, or the one dense extent that
  * covers them if that is smaller. Undoing needs no memory, so it cannot fail for want of it. */
@@ -21,7 +22,7 @@ static int64_t used; /* Of current. */
 void journal_open(void) {
     Worker__Job order = WORKER__JOB__INIT;
     order.ceiling = INT64_MAX / 2;
-    job work = {.order = &order};
+    job work = {.order = &order, .lane = &self.main};
     current = standing = mapping_create(&work, STANDING_SIZE, true);
     if (standing == NULL)
         give_up(work.message);
@@ -49,6 +50,8 @@ static int64_t row_elements(const journal_record *record) {
 /* Describes the region in its fewest axes, or as a dense extent if that takes less room. */
 static journal_record describe(const mapping *array, const bk_region *region) {
     const int size = bk_dtype_size(region->base.dtype);
+    if (size == 0)
+        abort();
     journal_record record = {
         .array = array->id,
         .element_size = size,
@@ -85,7 +88,7 @@ static journal_record describe(const mapping *array, const bk_region *region) {
 
 static bool copy(job *work, void *to, const void *from, int64_t size) {
     const bk_task task = {.kind = BK_COPY, .copy = {to, from, size}};
-    return job_check(work, bk_run(self.device, &task));
+    return job_check(work, bk_run(self.main.device, &task));
 }
 
 /* Moves a record's elements from the array to the piece, or back. */
@@ -131,7 +134,7 @@ static bool move(job *work, const journal_record *record, const mapping *array,
     program.step_count = program.operand_count = value + 1;
     const bk_task task = {.kind = BK_MAP,
                           .map = {&program, back ? live : saved, back ? offset : BK_NONE}};
-    return job_check(work, bk_run(self.device, &task));
+    return job_check(work, bk_run(self.main.device, &task));
 }
 
 static bool make_room(job *work, int64_t size) {
@@ -181,6 +184,13 @@ bool journal_save(job *work, const mapping *array, const bk_region *region) {
     return true;
 }
 
+bool journal_commit(job *work) {
+    if (!job_wanted(work))
+        return false;
+    self.page->position |= JOURNAL_COMMITTED;
+    return work->committed = true;
+}
+
 bool journal_undo(job *work, const void *records, size_t count) {
     bool ok = true;
     while (ok && count-- > 0) {
@@ -194,7 +204,12 @@ bool journal_undo(job *work, const void *records, size_t count) {
 }
 
 void journal_roll_back(const job *work) {
-    job undoing = {.order = work->order};
+    job undoing = {.order = work->order, .lane = &self.main};
+    /* Want of memory is found before any store. Anything else may have cut the write short. */
+    if (work->committed && work->code != CODE(MEMORY)) {
+        log_line("cannot finish a write: %s", work->message);
+        _exit(EXIT_FAILURE);
+    }
     if (!journal_undo(&undoing, self.page->records, page_record_count(self.page))) {
         /* Not give_up, which would vouch that no task is running. The next worker tries again. */
         log_line("cannot undo a write: %s", undoing.message);

@@ -11,6 +11,8 @@
 
 enum { RESTING_SCRATCH = 16 << 20, CREATE_ATTEMPTS = 25, CREATE_PAUSE_US = 10000 };
 
+enum { URGENT_SCRATCH = 16 << 20 }; /* Outside the budget, like the context itself. */
+
 static mapping *mappings;
 static uint64_t next_id;
 static int64_t mapped; /* Bytes of device memory. */
@@ -23,11 +25,12 @@ static int64_t charge(int64_t size) {
 static void limit_scratch(int64_t size) {
     size = size > 0 ? size : 0;
     if (size != scratch_limit)
-        bk_scratch_limit(self.device, scratch_limit = size);
+        bk_scratch_limit(self.main.device, scratch_limit = size);
 }
 
 void mappings_budget(const job *work) {
-    limit_scratch(work->order->ceiling - mapped);
+    if (work->lane == &self.main)
+        limit_scratch(work->order->ceiling - mapped);
 }
 
 void mappings_rest(void) {
@@ -39,28 +42,40 @@ void mappings_exempt(const mapping *memory) {
     mapped -= charge(memory->size);
 }
 
-static void open_staging(staging *area) {
+static void open_staging(staging *area, int64_t size) {
     void *address;
-    area->host =
-        mmap(NULL, FRAME_MAX_PAYLOAD, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    area->host = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (area->host == MAP_FAILED)
         give_up(strerror(errno));
-    if (bk_pin(self.device, area->host, FRAME_MAX_PAYLOAD, &address) != BK_OK)
+    if (bk_pin(self.main.device, area->host, size, &address) != BK_OK)
         give_up(bk_error());
     area->address = address;
 }
 
+static void open_lane(lane *opened) {
+    open_staging(&opened->in, FRAME_MAX_PAYLOAD);
+    open_staging(&opened->out, FRAME_MAX_PAYLOAD);
+    open_staging(&opened->mailbox, sysconf(_SC_PAGESIZE));
+}
+
+static void close_lane(const lane *closed) {
+    bk_unpin(self.main.device, closed->in.host);
+    bk_unpin(self.main.device, closed->out.host);
+    bk_unpin(self.main.device, closed->mailbox.host);
+}
+
 void mappings_open(void) {
     next_id = self.page->first_memory;
-    open_staging(&self.in);
-    open_staging(&self.out);
+    open_lane(&self.main);
+    open_lane(&self.urgent);
+    bk_scratch_limit(self.urgent.device, URGENT_SCRATCH);
 }
 
 void mappings_close(void) {
     while (mappings != NULL)
         mapping_detach(mappings->id);
-    bk_unpin(self.device, self.in.host);
-    bk_unpin(self.device, self.out.host);
+    close_lane(&self.main);
+    close_lane(&self.urgent);
 }
 
 static mapping *add(uint64_t id, int64_t size) {
@@ -85,7 +100,7 @@ static void map_buffer(mapping *memory, int fd) {
         note_failure(memory, BK_FAILED, strerror(errno));
         return;
     }
-    const bk_status status = bk_pin(self.device, host, memory->size, &memory->device.writable);
+    const bk_status status = bk_pin(self.main.device, host, memory->size, &memory->device.writable);
     if (status != BK_OK) {
         note_failure(memory, status, bk_error());
         munmap(host, (size_t)memory->size);
@@ -96,7 +111,7 @@ static void map_buffer(mapping *memory, int fd) {
 }
 
 static void map_array(mapping *memory, int fd) {
-    const bk_status status = bk_array_map(self.device, fd, memory->size, &memory->device);
+    const bk_status status = bk_array_map(self.main.device, fd, memory->size, &memory->device);
     if (status == BK_OK)
         mapped += charge(memory->size);
     else
@@ -116,10 +131,10 @@ void mapping_detach(uint64_t id) {
         return;
     HASH_DEL(mappings, memory);
     if (memory->host != NULL) {
-        bk_unpin(self.device, memory->host);
+        bk_unpin(self.main.device, memory->host);
         munmap(memory->host, (size_t)memory->size);
     } else if (memory->failure == NULL) {
-        bk_array_unmap(self.device, &memory->device);
+        bk_array_unmap(self.main.device, &memory->device);
         mapped -= charge(memory->size);
     }
     if (memory->fd >= 0)
@@ -140,11 +155,11 @@ mapping *mapping_find(job *work, uint64_t id) {
 
 /* Memory that the budget counts as free may not yet have been closed by every other process. */
 static bk_status create_patiently(int64_t size, int *fd) {
-    bk_status status = bk_array_create(self.device, size, fd);
+    bk_status status = bk_array_create(self.main.device, size, fd);
     for (int i = 1; status == BK_NO_MEMORY && i < CREATE_ATTEMPTS; i++) {
         limit_scratch(0);
         usleep(CREATE_PAUSE_US);
-        status = bk_array_create(self.device, size, fd);
+        status = bk_array_create(self.main.device, size, fd);
     }
     return status;
 }
@@ -156,8 +171,8 @@ mapping *mapping_create(job *work, int64_t size, bool journal) {
     int fd;
     if (size <= room && charge(size) <= room) {
         limit_scratch(left - charge(size));
-        if (left - bk_scratch_held(self.device) < room)
-            room = left - bk_scratch_held(self.device);
+        if (left - bk_scratch_held(self.main.device) < room)
+            room = left - bk_scratch_held(self.main.device);
     }
     if (size > room || charge(size) > room) {
         job_fail(work, CODE(MEMORY),

@@ -1,4 +1,4 @@
-/* A worker: one process, one device context, and one job at a time.
+/* A worker: one process, one device context, and one ordinary job at a time.
  *
  * It owns nothing that matters. Arrays and the journal are held by the supervisor, so a worker that
  * is in any doubt gives up, and another takes its place. */
@@ -26,25 +26,43 @@ typedef struct {
     uint8_t *host, *address;
 } staging;
 
+/* Where a job runs. Tasks on the urgent lane overtake those on the main one. */
+typedef struct {
+    bk_device *device;
+    staging in, out, mailbox;
+} lane;
+
 typedef struct {
     const Worker__Job *order;
-    const frame *frame;
+    lane *lane;
+    const frame *frame; /* Valid until its first wait. */
     uint64_t began;
     error_code code; /* Its first failure, or 0. */
     char message[640];
+    bool committed; /* Its write must be finished, whatever happens. */
     bool bad_index; /* Met by a task, and not yet told to the evaluator. */
 } job;
 
 /* main.c */
 
 extern struct worker {
-    bk_device *device;
+    lane main, urgent;
     bk_info info;
     worker_page *page;
-    staging in, out;
+    uint64_t poll_ns;
 } self;
 
-/* Returns once all of it is in the socket, where it outlives this process. */
+/* commands.c */
+
+/* Returns NULL once the supervisor has closed the socket. The caller owns *fd, which may be -1. */
+const Worker__Command *next_command(frame *from, int *fd);
+void obey_commands(void);
+/* Returns when the main lane's tasks are over, or at once if the job must run alone. */
+void let_quick_jobs_pass(const job *work);
+void queue_report(frame_writer *queue, Worker__Report *report, const void *payload, size_t size,
+                  int fd);
+/* Each returns once all is in the socket, where it outlives this process. */
+void send_reports(frame_writer *queue);
 void send_report(Worker__Report *report, const void *payload, size_t size, int fd);
 /* Ends the process. Call it only when no task can store any more. */
 _Noreturn void give_up(const char *why);
@@ -57,8 +75,14 @@ bool job_fail(job *work, error_code code, const char *format, ...)
 bool job_check(job *work, bk_status status); /* Gives up on BK_LOST. */
 bool job_wanted(job *work);                  /* False if the supervisor has withdrawn it. */
 bool job_wait(job *work);
-/* Sends done, or else the job's failure. The payload is the first bytes of self.out. */
+/* Sends done, or else the job's failure. The payload is the first bytes of its lane's out. */
 void job_finish(job *work, Worker__Done *done, size_t payload_size);
+
+/* quick.c */
+
+void quick_run(const Worker__Job *order, const frame *from, lane *on);
+void quick_report(const job *work, Worker__Report *report, size_t payload_size);
+void quick_flush(void); /* Finishes the batch, if there is one. */
 
 /* evaluate.c */
 
@@ -85,6 +109,8 @@ void mappings_exempt(const mapping *memory); /* Leaves it out of every budget, f
 void journal_open(void);
 /* Keeps the old values of a region that is addressed through the array's writable mapping. */
 bool journal_save(job *work, const mapping *array, const bk_region *region);
+/* In place of that: if this worker dies, the job must be run again. */
+bool journal_commit(job *work);
 /* Puts back what the records hold, latest first, and waits. They need not be aligned. */
 bool journal_undo(job *work, const void *records, size_t count);
 /* Undoes the writes of this worker's own job. */
