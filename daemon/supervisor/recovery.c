@@ -1,9 +1,9 @@
 /* What becomes of the jobs of a dead worker.
  *
- * Every Done that the worker sent has been taken by now, and it ran one ordinary job at a
- * time. So only that one can have a write to settle. If quick jobs ran beside it or together,
- * nobody knows which faulted: they all run again as ordinary jobs, and nothing may run beside a
- * suspect. */
+ * Every Done that the worker sent has been taken by now, and it ran one ordinary job at a time. So
+ * only that one can have a write to settle. Quick jobs may have run beside it or together, so a
+ * first strike can fall on the wrong job. A second cannot: after a fault they all run again as
+ * ordinary jobs, and nothing runs beside a suspect. */
 #include "daemon/common/text.h"
 #include "daemon/supervisor/connection.h"
 #include "daemon/supervisor/pool.h"
@@ -128,7 +128,7 @@ static void settle(request *r, const worker *dead) {
         job_recall(r, true);
         return;
     }
-    if (interrupted && dead->to_blame)
+    if (dead->to_blame && (interrupted || r->sequence == dead->page->latest_quick))
         strike(r, dead);
     r->job.quick &= !dead->to_blame;
     if (interrupted && page_committed(dead->page))

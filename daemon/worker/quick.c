@@ -44,7 +44,8 @@ static bool await_batch(void) {
 void quick_flush(void) {
     if (batch.count > 0)
         await_batch();
-    send_reports(&batch.dones);
+    if (frame_unsent(&batch.dones) > 0)
+        send_reports(&batch.dones);
 }
 
 void quick_report(const job *work, Worker__Report *report, size_t payload_size) {

@@ -92,6 +92,7 @@ bk_status __wrap_bk_open(const bk_options *options, bk_device **out) {
         _exit(3);
     close(fd);
     counters = options->counters;
+    opened = false;
     const bk_status status = __real_bk_open(options, out); /* It runs tasks of its own. */
     opened = true;
     return status;
