@@ -70,7 +70,7 @@ static void test_selection(void **state) {
     const int64_t count = read_integer(selection, BK_INT64, 0);
     assert_int_equal(count, bk_divide_up(elements, PERIOD));
     int64_t *positions = scratch(count * 8);
-    run((bk_task){.kind = BK_UNPACK, .unpack = {selection, elements, positions}});
+    run((bk_task){.kind = BK_UNPACK, .unpack = {selection, elements, .to = positions}});
     for (int64_t i = count - 1; i > 0; i -= 1 + (count - i) / 2)
         assert_int_equal(read_integer(positions, BK_INT64, i), i * PERIOD);
     bk_scratch_free(device, positions);

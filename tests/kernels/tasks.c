@@ -349,7 +349,7 @@ static void test_selections(void **state) {
             int64_t *got = random_elements(BK_INT64, count + 1);
             got[count] = expected[count + 1];
             copy(moved(got), got, size);
-            run((bk_task){.kind = BK_UNPACK, .unpack = {selection, points, moved(got)}});
+            run((bk_task){.kind = BK_UNPACK, .unpack = {selection, points, .to = moved(got)}});
             copy(got, moved(got), size);
             assert_false(finish());
             if (memcmp(got, expected + 1, size) != 0)

@@ -167,7 +167,7 @@ static void time_selections(void) {
     fill_random(y, BK_BOOL, n, 2);
     add_load(&p, (bk_operand){y, BK_BOOL, {1}}, BK_NONE);
     report("pack a mask", (bk_task){.kind = BK_PACK, .pack = {&p, selection}});
-    const bk_task unpack = {.kind = BK_UNPACK, .unpack = {selection, n, out}};
+    const bk_task unpack = {.kind = BK_UNPACK, .unpack = {selection, n, .to = out}};
     report("unpack 50%", unpack);
     p = load_floats(1, n, 0, 1, 0);
     add_apply(&p, BK_LT_F, 0, add_float(&p, 0.01f));
