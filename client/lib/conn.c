@@ -17,8 +17,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
-#include <sys/un.h>
+#include <sys/timerfd.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -28,6 +27,7 @@ enum {
     SPIN_NEEDS_CPUS = 4, /* The client, the supervisor and a worker all poll. */
     FIRST_WINDOW = 16,   /* Until the daemon has stated its limit. */
     CONNECT_TIMEOUT_S = 5,
+    FIRST_TIMEOUT_US = 60000000, /* Until the daemon has stated its default. */
     SEND_BATCH = 64 << 10,
 };
 
@@ -42,10 +42,14 @@ static void watch_forks(void) {
     pthread_atfork(NULL, NULL, count_fork);
 }
 
-static int64_t now_us(void) {
+int64_t now_us(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+int64_t deadline_after(uint64_t timeout_us) {
+    return now_us() + (int64_t)(timeout_us < INT64_MAX / 2 ? timeout_us : INT64_MAX / 2);
 }
 
 static void close_fd(int *fd) {
@@ -54,6 +58,12 @@ static void close_fd(int *fd) {
         close(*fd);
     *fd = -1;
     errno = cause;
+}
+
+static void close_poll_fds(bh_conn *conn) {
+    close_fd(&conn->poll_fd);
+    close_fd(&conn->event_fd);
+    close_fd(&conn->timer_fd);
 }
 
 size_t bh_default_socket(char *path, size_t size) {
@@ -70,27 +80,63 @@ size_t bh_default_socket(char *path, size_t size) {
     return (size_t)snprintf(path, size, "%s", chosen);
 }
 
-static int open_socket(const char *path) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    const size_t room = sizeof address.sun_path;
-    const size_t length = path != NULL ? (size_t)snprintf(address.sun_path, room, "%s", path)
-                                       : bh_default_socket(address.sun_path, room);
+/* A relative path is made absolute if that fits, since the directory may change. */
+static bool find_address(const char *path, struct sockaddr_un *address) {
+    char given[sizeof address->sun_path], directory[sizeof given];
+    const size_t room = sizeof given;
+    const size_t length =
+        path != NULL ? (size_t)snprintf(given, room, "%s", path) : bh_default_socket(given, room);
     if (length == 0 || length >= room) {
         errno = length == 0 ? ENOENT : ENAMETOOLONG;
-        return -1;
+        return false;
     }
+    address->sun_family = AF_UNIX;
+    if (given[0] == '/' || getcwd(directory, room) == NULL ||
+        (size_t)snprintf(address->sun_path, room, "%s/%s", directory, given) >= room)
+        memcpy(address->sun_path, given, length + 1);
+    return true;
+}
+
+static int open_socket(const struct sockaddr_un *address, int flags) {
     /* This bounds connect, which waits only while the daemon's backlog is full. */
     const struct timeval patience = {.tv_sec = CONNECT_TIMEOUT_S};
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0);
     int rc = fd < 0 ? -1 : setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
     if (rc == 0) {
         do
-            rc = connect(fd, (struct sockaddr *)&address, sizeof address);
+            rc = connect(fd, (const struct sockaddr *)address, sizeof *address);
         while (rc < 0 && errno == EINTR);
     }
     if (rc < 0)
         close_fd(&fd);
     return fd;
+}
+
+bool conn_open(bh_conn *conn, int flags) {
+    int fd = open_socket(&conn->address, flags);
+    if (fd < 0)
+        return false;
+    Bulkhead__Hello hello = BULKHEAD__HELLO__INIT;
+    Bulkhead__Request message = BULKHEAD__REQUEST__INIT;
+    hello.version = FRAME_VERSION;
+    message.id = HELLO_ID;
+    message.kind_case = BULKHEAD__REQUEST__KIND_HELLO;
+    message.hello = &hello;
+    struct epoll_event readable = {.events = EPOLLIN};
+    if (frame_put(&conn->writer, &message.base, NULL, 0, -1) != 0 ||
+        (conn->poll_fd >= 0 && epoll_ctl(conn->poll_fd, EPOLL_CTL_ADD, fd, &readable) < 0)) {
+        frame_writer_free(&conn->writer);
+        close_fd(&fd);
+        errno = ENOMEM;
+        return false;
+    }
+    failure_free(&conn->failure);
+    conn->failure = (failure){0};
+    conn->socket = fd;
+    conn->polling_output = conn->greeted = false;
+    conn->bytes_sent = 0;
+    conn->in_flight = 1;
+    return true;
 }
 
 static uint32_t default_spin(void) {
@@ -104,35 +150,24 @@ bh_status bh_connect(const char *path, bh_conn **out) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     *out = NULL;
-    int fd = open_socket(path);
-    if (fd < 0)
-        return BH_ERR_CONNECTION;
-
-    Bulkhead__Hello hello = BULKHEAD__HELLO__INIT;
-    Bulkhead__Request message = BULKHEAD__REQUEST__INIT;
-    hello.version = FRAME_VERSION;
-    message.id = HELLO_ID;
-    message.kind_case = BULKHEAD__REQUEST__KIND_HELLO;
-    message.hello = &hello;
     bh_conn *conn = calloc(1, sizeof *conn);
-    if (conn == NULL || frame_put(&conn->writer, &message.base, NULL, 0, -1) != 0) {
-        free(conn);
-        close_fd(&fd);
-        errno = ENOMEM;
+    if (conn == NULL)
         return BH_ERR_MEMORY;
+    conn->poll_fd = conn->event_fd = conn->timer_fd = -1;
+    if (!find_address(path, &conn->address) || !conn_open(conn, 0)) {
+        free(conn);
+        return errno == ENOMEM ? BH_ERR_MEMORY : BH_ERR_CONNECTION;
     }
-    conn->socket = fd;
-    conn->poll_fd = conn->event_fd = -1;
     conn->generation = generation;
     conn->spin_us = default_spin();
     conn->window = FIRST_WINDOW;
     conn->chunk_size = CHUNK_SIZE;
-    conn->in_flight = 1;
+    conn->default_timeout_us = FIRST_TIMEOUT_US;
     conn_flush(*out = conn_hold(conn));
     return BH_OK;
 }
 
-void conn_drop(bh_conn *conn) {
+void conn_close_socket(bh_conn *conn) {
     if (conn->socket >= 0) { /* Closing is not enough while a child has a copy. */
         if (conn->poll_fd >= 0)
             epoll_ctl(conn->poll_fd, EPOLL_CTL_DEL, conn->socket, NULL);
@@ -142,6 +177,11 @@ void conn_drop(bh_conn *conn) {
     frame_reader_free(&conn->reader);
     frame_writer_free(&conn->writer);
     frame_arena_free(&conn->arena);
+}
+
+void conn_drop(bh_conn *conn) {
+    conn->ended = true;
+    conn_close_socket(conn);
     for (stage from = QUEUED; from < FINISHED; from++) {
         for (bh_result *result = conn->requests[from], *next; result != NULL; result = next) {
             next = result->next;
@@ -156,13 +196,12 @@ bool conn_usable(bh_conn *conn) {
     if (conn->generation != generation) {
         conn->generation = generation;
         close_fd(&conn->socket);
-        close_fd(&conn->poll_fd);
-        close_fd(&conn->event_fd);
+        close_poll_fds(conn);
         fail(&conn->failure, BH_ERR_CONNECTION,
              "the connection belongs to the parent process: connect again after fork");
         conn_drop(conn);
     }
-    return conn->socket >= 0;
+    return !conn->ended;
 }
 
 bh_conn *conn_hold(bh_conn *conn) {
@@ -174,7 +213,6 @@ void conn_unref(bh_conn *conn) {
     if (--conn->references > 0)
         return;
     failure_free(&conn->failure);
-    free(conn->device);
     free(conn);
 }
 
@@ -187,8 +225,7 @@ void bh_close(bh_conn *conn) {
     }
     while (conn->requests[FINISHED] != NULL)
         request_move(conn->requests[FINISHED], COLLECTED);
-    close_fd(&conn->poll_fd);
-    close_fd(&conn->event_fd);
+    close_poll_fds(conn);
     conn_unref(conn);
 }
 
@@ -197,27 +234,37 @@ void bh_set_spin(bh_conn *conn, uint32_t microseconds) {
 }
 
 const char *bh_device(const bh_conn *conn) {
-    return conn->device;
+    return conn->device[0] != '\0' ? conn->device : NULL;
 }
 
 uint64_t bh_epoch(const bh_conn *conn) {
     return conn->epoch;
 }
 
-static void send_all(bh_conn *conn) {
+/* Returns 0, or why the socket takes no more. */
+static int send_some(bh_conn *conn) {
     bool more = true;
     int rc = 0;
     while (more && rc == 0) {
         while (frame_unsent(&conn->writer) < SEND_BATCH && (more = send_next(conn)))
             continue;
+        const size_t unsent = frame_unsent(&conn->writer);
         rc = frame_send(&conn->writer, conn->socket);
+        conn->bytes_sent += unsent - frame_unsent(&conn->writer);
     }
-    if (rc == 0 || rc == -EAGAIN)
-        return;
-    while (conn->socket >= 0 && receive(conn)) /* The daemon may have said why it hung up. */
-        continue;
-    fail(&conn->failure, BH_ERR_CONNECTION, "cannot write to the daemon: %s", strerror(-rc));
-    conn_drop(conn);
+    return rc == -EAGAIN ? 0 : rc;
+}
+
+static void send_all(bh_conn *conn) {
+    for (int rc; conn->socket >= 0 && (rc = send_some(conn)) != 0;) {
+        /* The daemon may have said why it hung up. Reading to the end also leaves this socket. */
+        if (receive(conn))
+            continue;
+        fail(&conn->failure, BH_ERR_CONNECTION, "cannot write to the daemon: %s", strerror(-rc));
+        conn_lose(conn);
+    }
+    if (conn->doubts_settled)
+        resent_release(conn);
 }
 
 static void update_poll_fd(bh_conn *conn) {
@@ -228,6 +275,11 @@ static void update_poll_fd(bh_conn *conn) {
         struct epoll_event event = {.events = EPOLLIN | (output ? EPOLLOUT : 0)};
         epoll_ctl(conn->poll_fd, EPOLL_CTL_MOD, conn->socket, &event);
         conn->polling_output = output;
+    }
+    if (reconnect_is_awaited(conn) != conn->ticking) {
+        conn->ticking = !conn->ticking;
+        const struct timespec period = {.tv_nsec = conn->ticking ? RECONNECT_MS * 1000000L : 0};
+        timerfd_settime(conn->timer_fd, 0, &(struct itimerspec){period, period}, NULL);
     }
     const bool finished = conn->requests[FINISHED] != NULL;
     if (finished && !conn->signalled)
@@ -244,27 +296,30 @@ void conn_flush(bh_conn *conn) {
 }
 
 int bh_fd(bh_conn *conn) {
-    const bool connected = conn_usable(conn);
+    const bool connected = conn_usable(conn) && conn->socket >= 0;
     if (conn->poll_fd >= 0)
         return conn->poll_fd;
     struct epoll_event readable = {.events = EPOLLIN};
-    conn->polling_output = conn->signalled = false;
+    conn->polling_output = conn->signalled = conn->ticking = false;
     if ((conn->poll_fd = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
         (conn->event_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0 ||
         epoll_ctl(conn->poll_fd, EPOLL_CTL_ADD, conn->event_fd, &readable) < 0 ||
-        (connected && epoll_ctl(conn->poll_fd, EPOLL_CTL_ADD, conn->socket, &readable) < 0)) {
-        close_fd(&conn->poll_fd);
-        close_fd(&conn->event_fd);
-    }
+        (conn->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK)) < 0 ||
+        epoll_ctl(conn->poll_fd, EPOLL_CTL_ADD, conn->timer_fd, &readable) < 0 ||
+        (connected && epoll_ctl(conn->poll_fd, EPOLL_CTL_ADD, conn->socket, &readable) < 0))
+        close_poll_fds(conn);
     update_poll_fd(conn);
     return conn->poll_fd;
 }
 
 /* One round of I/O on a usable connection. Returns whether anything arrived. */
 static bool advance(bh_conn *conn) {
-    const bool arrived = receive(conn);
-    if (conn->socket >= 0)
-        send_all(conn);
+    if (conn->ticking)
+        eventfd_read(conn->timer_fd, &(eventfd_t){0}); /* A timer is read in the same way. */
+    if (conn->reconnecting)
+        reconnect_advance(conn);
+    const bool arrived = conn->socket >= 0 && receive(conn);
+    send_all(conn);
     return arrived;
 }
 
@@ -282,6 +337,8 @@ bh_result *bh_collect(bh_conn *conn) {
 static bool sleep_on_socket(const bh_conn *conn, int timeout_ms) {
     struct pollfd watch = {.fd = conn->socket,
                            .events = POLLIN | (frame_unsent(&conn->writer) > 0 ? POLLOUT : 0)};
+    if (conn->reconnecting && (timeout_ms < 0 || timeout_ms > RECONNECT_MS))
+        timeout_ms = RECONNECT_MS;
     return poll(&watch, 1, timeout_ms) >= 0;
 }
 

@@ -12,6 +12,9 @@
 #ifndef BULKHEAD_CLIENT_LIB_INTERNAL_H
 #define BULKHEAD_CLIENT_LIB_INTERNAL_H
 
+#include <sys/socket.h>
+#include <sys/un.h>
+
 #include "client/bulkhead.h"
 #include "proto/bulkhead.pb-c.h"
 #include "proto/frame.h"
@@ -22,6 +25,7 @@ enum {
     CHUNK_SIZE = 1 << 20,
     CHUNKS_IN_FLIGHT = 4, /* For one request. It bounds the work of one call. */
     ALIGNMENT = 16,
+    RECONNECT_MS = 10, /* Between attempts. */
 };
 
 /* The first thing that went wrong. name and message are NULL if there was no memory for them. */
@@ -82,6 +86,8 @@ struct bh_buffer {
 
 struct bh_upload {
     bh_conn *conn;
+    bh_upload *prev, *next;
+    bool repeatable; /* One request made it, and has all of its bytes. */
     enum { UPLOAD_NEW, UPLOAD_ALLOCATING, UPLOAD_OPEN, UPLOAD_USED } state;
     uint64_t handle;
     size_t references;
@@ -118,10 +124,18 @@ struct bh_result {
     bh_result *prev, *next;
     request kind;
     stage stage;
-    bool abandoned;
+    bool abandoned, cancelled;
     size_t exchanges;
     uint64_t id; /* Of its main frame, once that has been queued on the socket. */
     void *context;
+
+    uint64_t serial;    /* Its place in the connection's order. */
+    uint64_t frame_end; /* Where its main frame ends in the stream. */
+    int64_t due_us;     /* Its deadline, or 0 if that has not been needed yet. */
+    bool answered;      /* Its main frame has succeeded. */
+    bool delayed;       /* It has waited for a daemon to come back. */
+    bool resent;        /* An earlier daemon may have run it. */
+    bool in_doubt;      /* Resent, and not yet known to be a read. */
 
     bh_query query; /* A copy, in this struct's allocation. For a listing, text is the name. */
     transfer piece;
@@ -145,17 +159,29 @@ typedef struct {
 } exchange;
 
 struct bh_conn {
-    int socket; /* -1 once failure is set. */
+    struct sockaddr_un address;
+    int socket; /* -1 while failure is set. */
     failure failure;
+    bool ended; /* The failure is for good. */
     size_t references;
     unsigned generation; /* Of the process that connected. */
     uint32_t spin_us;
 
-    int poll_fd, event_fd; /* -1 until bh_fd is called. */
-    bool polling_output, signalled;
+    int poll_fd, event_fd, timer_fd; /* -1 until bh_fd is called. */
+    bool polling_output, signalled, ticking;
 
-    char *device;
-    uint64_t epoch;
+    bool reconnecting; /* From a loss until the next daemon's greeting. */
+    int64_t next_attempt_us;
+    uint64_t bytes_sent;    /* That this daemon may have acted on. */
+    uint64_t last_request;  /* This and the next two are serials. */
+    uint64_t latest_effect; /* Of the finished queries that may have taken effect. */
+    uint64_t latest_write;  /* Of the resent queries that may have written. */
+    size_t doubts;          /* Requests in doubt. */
+    bool doubts_settled;    /* The last has just been, so held answers may finish. */
+
+    bool greeted, daemon_returns;
+    char device[32];
+    uint64_t epoch, default_timeout_us;
     size_t window, chunk_size;
 
     frame_reader reader;
@@ -164,6 +190,7 @@ struct bh_conn {
 
     bh_result *requests[COLLECTED]; /* A list for each stage. */
     bh_buffer *buffers;
+    bh_upload *uploads;
     uint32_t last_buffer;
     uint64_t serial;
     size_t in_flight;
@@ -183,6 +210,11 @@ void failure_free(failure *of);
 bool layout_set(array_layout *to, bh_dtype dtype, int64_t rank, const int64_t *shape, failure *why);
 
 /* conn.c */
+int64_t now_us(void);
+int64_t deadline_after(uint64_t timeout_us);
+/* Connects a socket with these flags, and queues the Hello. Sets errno if it cannot. */
+bool conn_open(bh_conn *conn, int flags);
+void conn_close_socket(bh_conn *conn);
 /* Fails a connection that was inherited through fork. Returns whether it can be used. */
 bool conn_usable(bh_conn *conn);
 /* Ends the connection, whose failure has been set, and with it every request. */
@@ -191,6 +223,16 @@ void conn_drop(bh_conn *conn);
 void conn_flush(bh_conn *conn);
 bh_conn *conn_hold(bh_conn *conn); /* Takes a reference. */
 void conn_unref(bh_conn *conn);
+
+/* reconnect.c */
+/* The daemon has gone, as the connection's failure says. Requests fail, or wait for the next. */
+void conn_lose(bh_conn *conn);
+/* Connects again if need be. Returns false, having failed the queue, if there is no hope. */
+bool reconnect(bh_conn *conn);
+bool reconnect_is_awaited(const bh_conn *conn); /* If so, advance it every RECONNECT_MS. */
+void reconnect_advance(bh_conn *conn);
+bool resent_may_finish(bh_result *result); /* For request_settle. It may fail the request. */
+void resent_release(bh_conn *conn);
 
 /* request.c */
 void request_move(bh_result *result, stage to);

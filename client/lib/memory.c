@@ -96,8 +96,10 @@ void bh_buffer_free(bh_buffer *buffer) {
 
 bh_upload *upload_new(bh_conn *conn, const array_layout *layout) {
     bh_upload *upload = malloc(sizeof *upload);
-    if (upload != NULL)
-        *upload = (bh_upload){.conn = conn_hold(conn), .references = 1, .layout = *layout};
+    if (upload == NULL)
+        return NULL;
+    *upload = (bh_upload){.conn = conn_hold(conn), .references = 1, .layout = *layout};
+    DL_APPEND(conn->uploads, upload);
     return upload;
 }
 
@@ -118,6 +120,7 @@ void upload_unref(bh_upload *upload) {
     if (upload->state == UPLOAD_OPEN)
         send_release(upload->conn, upload->handle);
     failure_free(&upload->failure);
+    DL_DELETE(upload->conn->uploads, upload);
     upload->conn->references--;
     free(upload);
 }

@@ -3,6 +3,7 @@
 #include "client/lib/internal.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,9 +19,14 @@ static void take_error(failure *to, const Bulkhead__Error *error) {
 }
 
 static bool take_welcome(bh_conn *conn, const Bulkhead__Welcome *welcome) {
-    if (conn->device != NULL || welcome->max_payload_size == 0 || welcome->max_in_flight == 0)
+    if (conn->greeted || welcome->max_payload_size == 0 || welcome->max_in_flight == 0)
         return false;
-    conn->device = strdup(welcome->device);
+    snprintf(conn->device, sizeof conn->device, "%s", welcome->device);
+    conn->greeted = true;
+    conn->reconnecting = false;
+    conn->daemon_returns = welcome->restarts;
+    if (welcome->default_timeout_us != 0)
+        conn->default_timeout_us = welcome->default_timeout_us;
     conn->epoch = welcome->epoch;
     if (welcome->max_payload_size < conn->chunk_size)
         conn->chunk_size = welcome->max_payload_size;
@@ -154,6 +160,7 @@ static bool take_answer(const exchange *with, const Bulkhead__Reply *reply, cons
     bh_result *result = with->result;
     switch (with->kind) {
     case BULKHEAD__REQUEST__KIND_QUERY:
+        result->answered = true;
         return reply->kind_case == BULKHEAD__REPLY__KIND__NOT_SET ||
                (reply->kind_case == BULKHEAD__REPLY__KIND_RESULT &&
                 take_result(result, reply->result, in));
@@ -200,6 +207,14 @@ static bool take_reply(bh_conn *conn, const frame *in) {
     if (reply == NULL)
         return false;
     const bool refused = reply->kind_case == BULKHEAD__REPLY__KIND_ERROR;
+    const bool stopping = refused && reply->error->stopping;
+    if (stopping && reply->id != 0 && reply->error->outcome != BULKHEAD__ERROR__OUTCOME__UNKNOWN)
+        return true; /* The request is left for the next daemon. */
+    if (stopping && reply->id == 0) {
+        fail(&conn->failure, BH_ERR_CONNECTION, "the daemon has stopped");
+        conn->bytes_sent = 0;
+        return false;
+    }
     if (refused && reply->id <= HELLO_ID) {
         take_error(&conn->failure, reply->error);
         return false;
@@ -247,6 +262,6 @@ bool receive(bh_conn *conn) {
         fail(&conn->failure, BH_ERR_CONNECTION, "cannot read from the daemon: %s",
              strerror((int)-size));
     }
-    conn_drop(conn);
+    (conn->failure.status == BH_ERR_CONNECTION ? conn_lose : conn_drop)(conn);
     return true;
 }

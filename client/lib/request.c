@@ -25,14 +25,17 @@ static void transfer_end(transfer *bytes) {
 }
 
 void request_settle(bh_result *result) {
+    const bool held = result->resent && !resent_may_finish(result);
     if (result->failure.status != BH_OK) {
         if (result->piece.upload != NULL)
             fail_like(&result->piece.upload->failure, &result->failure);
         request_move(result, WAITING);
     }
-    if (result->stage != WAITING || result->exchanges > 0)
+    if (result->stage != WAITING || result->exchanges > 0 || held)
         return;
 
+    if (result->outcome == BH_OUTCOME_UNKNOWN && result->serial > result->conn->latest_effect)
+        result->conn->latest_effect = result->serial; /* A success keeps that outcome too. */
     for (size_t i = 0; i < result->count; i++)
         if (result->arrays[i].held)
             send_release(result->conn, result->arrays[i].handle);
@@ -71,6 +74,8 @@ static bh_result *request_new(bh_conn *conn, request kind, const bh_query *query
     *result = (bh_result){.conn = conn,
                           .kind = kind,
                           .stage = COLLECTED,
+                          .serial = ++conn->last_request,
+                          .due_us = query->timeout_us != 0 ? deadline_after(query->timeout_us) : 0,
                           .query = *query,
                           .outcome = kind == REQUEST_QUERY ? BH_NOT_APPLIED : BH_NO_WRITE};
     result->query.text = copy_string(&strings, query->text);
@@ -81,7 +86,7 @@ static bh_result *request_new(bh_conn *conn, request kind, const bh_query *query
         arguments[i].stored = copy_string(&strings, arguments[i].stored);
         arguments[i].bytes.upload = NULL;
     }
-    if (!conn_usable(conn))
+    if (!conn_usable(conn) || !reconnect(conn))
         fail_like(&result->failure, &conn->failure);
     request_move(result, QUEUED);
     return result;
@@ -120,7 +125,9 @@ static void route(bh_result *result, argument *to, bh_upload *given, size_t *roo
         return;
     if (bytes->size <= *room)
         *room -= bytes->size;
-    else if ((bytes->upload = upload_new(result->conn, &to->layout)) == NULL)
+    else if ((bytes->upload = upload_new(result->conn, &to->layout)) != NULL)
+        bytes->upload->repeatable = true;
+    else
         fail_memory(&result->failure);
 }
 
@@ -210,6 +217,7 @@ void bh_cancel(bh_result *result) {
     if (bh_result_status(result) != BH_PENDING || !conn_usable(result->conn))
         return;
     bh_conn *conn = result->conn;
+    result->cancelled = true;
     if (result->stage == QUEUED) {
         fail(&result->failure, BH_ERR_CANCELLED, "the request was cancelled before it was sent");
         request_settle(result);

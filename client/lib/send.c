@@ -77,6 +77,7 @@ static uint64_t begin(exchange with, void *body, size_t payload_size, uint8_t **
         return 0;
     conn->exchanges[with.id % MAX_EXCHANGES] = with;
     conn->in_flight++;
+    with.result->frame_end = conn->bytes_sent + frame_unsent(&conn->writer);
     with.result->exchanges++;
     if (with.upload != NULL)
         with.upload->exchanges++;
@@ -198,6 +199,14 @@ static void describe(argument *from, wire_argument *to, size_t *payload_size) {
     }
 }
 
+/* Time spent waiting for a daemon comes out of the caller's timeout. */
+static uint64_t time_left(const bh_result *result) {
+    if (!result->delayed || result->query.timeout_us == 0)
+        return result->query.timeout_us;
+    const int64_t left = result->due_us - now_us();
+    return left > 0 ? (uint64_t)left : 1;
+}
+
 static void put_query(bh_result *result, wire_argument *wires, Bulkhead__Argument **list) {
     bh_query *query = &result->query;
     const size_t count = query->count;
@@ -212,7 +221,8 @@ static void put_query(bh_result *result, wire_argument *wires, Bulkhead__Argumen
     message.n_arguments = query->count;
     message.arguments = list;
     message.bounds = (Bulkhead__Query__Bounds)query->bounds;
-    message.timeout_us = query->timeout_us;
+    message.timeout_us = time_left(result);
+    message.resent = result->resent;
     message.output = range_of(&query->output, &output);
 
     uint8_t *payload;
@@ -349,7 +359,7 @@ static bool step(bh_result *result) {
 
 bool send_next(bh_conn *conn) {
     bh_result *const heads[] = {conn->requests[CONTINUING], conn->requests[QUEUED]};
-    for (size_t i = 0; i < 2 && conn->in_flight < conn->window; i++) {
+    for (size_t i = 0; i < 2 && !conn->reconnecting && conn->in_flight < conn->window; i++) {
         if (heads[i] != NULL && step(heads[i])) {
             request_settle(heads[i]);
             return true;
