@@ -39,10 +39,10 @@ typedef struct {
     int threads;           /* For the CPU. 0 means one for each core. */
     const char *cache_dir; /* For compiled code. NULL keeps it in memory. */
     bk_counters *counters; /* Outlives the device. */
-/* A second device for the thread that has the first, whose tasks overtake the first's. It has its
- * own scratch and bad-index flag, and may use the first's mappings and pinned memory, which must
- * stay until it has waited. Its tasks and scratch never wait for the first's. */
-bool urgent;
+    /* A second device for the thread that has the first, whose tasks overtake the first's. It has
+     * its own scratch and bad-index flag, and may use the first's mappings and pinned memory, which
+     * must stay until it has waited. Its tasks and scratch never wait for the first's. */
+    bool urgent;
 } bk_options;
 
 typedef struct {

@@ -5,8 +5,8 @@
 #include "kernels/support.h"
 
 enum {
-FAR = 64, /* Beyond this many bytes, one jump through memory is as slow as another. */
-TILE = 32,
+    FAR = 64, /* Beyond this many bytes, one jump through memory is as slow as another. */
+    TILE = 32,
 };
 
 int bk_step_inputs(const bk_step *step, int inputs[3]) {
@@ -118,4 +118,3 @@ bool bk_only_adds(const bk_scatter *scatter) {
     return update->count > 0 && update->ops[0] == adds[bk_dtype_class(dtype)] &&
            (update->count == 1 || (update->count == 2 && update->ops[1] == narrows[dtype]));
 }
-

@@ -158,9 +158,9 @@ typedef struct {
     bk_chain update;
     bk_op combine; /* Two values for one element may first be merged by this, unless BK_SAME. */
     bool carry;    /* An element must stay in its class, unrounded, until its last update. */
-/* Places the rows if the target has no offsets, and then its lowest and highest are not used. A
- * bad index does not keep the other rows from being stored. */
-bk_ids ids;
+    /* Places the rows if the target has no offsets, and then its lowest and highest are not used. A
+     * bad index does not keep the other rows from being stored. */
+    bk_ids ids;
 } bk_scatter;
 
 /* Notes the points where the program's value is not zero. The selection has bk_selection_size()
@@ -176,14 +176,14 @@ typedef struct {
     const void *selection;
     int64_t points; /* In the space that was packed. */
     enum {
-BK_POSITIONS, /* to[j] = p, as an int64_t */
-BK_COMPRESS, /* to[j] = from[p] */
-BK_EXPAND, /* to[p] = from[j * from_stride] */
-} mode;
-void *to;
-const void *from;
-int size; /* Of an element: 1, 2, 4, 8 or 16. Both sides are aligned to it, or to 8. */
-int64_t from_stride; /* 0 or 1 */
+        BK_POSITIONS, /* to[j] = p, as an int64_t */
+        BK_COMPRESS,  /* to[j] = from[p] */
+        BK_EXPAND,    /* to[p] = from[j * from_stride] */
+    } mode;
+    void *to;
+    const void *from;
+    int size; /* Of an element: 1, 2, 4, 8 or 16. Both sides are aligned to it, or to 8. */
+    int64_t from_stride; /* 0 or 1 */
 } bk_unpack;
 
 /* Room for a header, and a bit for each point and two counts for each 1,024. */

@@ -61,7 +61,8 @@ const void *cpu_apply_chain(const bk_chain *chain, const void *x, const void *y,
                             cpu_buffer spare[2]);
 
 /* Turns up to a tile of ids into offsets. It uses the first spare buffer. */
-void cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count, int64_t *offsets);
+void cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count,
+                  int64_t *offsets);
 
 void cpu_map(bk_device *device, const bk_map *map);
 bk_status cpu_reduce(bk_device *device, const bk_reduce *reduce);

@@ -171,8 +171,8 @@ bk_status bk_run(bk_device *device, const bk_task *task) {
 }
 
 bool bk_is_busy(bk_device *device) {
-(void)device;
-return false;
+    (void)device;
+    return false;
 }
 
 bk_status bk_wait(bk_device *device, bool *bad_index) {

@@ -148,21 +148,21 @@ BK_DTYPES(DEFINE_DTYPE)
 const cpu_dtype_loops cpu_dtypes[] = {BK_DTYPES(LIST_DTYPE)};
 
 VECTORISED bool all_within(const int64_t *indices, int count, int64_t length) {
-uint64_t signs = 0;
-for (int i = 0; i < count; i++)
-signs |= (uint64_t)indices[i] | ((uint64_t)length - 1 - (uint64_t)indices[i]);
-return signs >> 63 == 0;
+    uint64_t signs = 0;
+    for (int i = 0; i < count; i++)
+        signs |= (uint64_t)indices[i] | ((uint64_t)length - 1 - (uint64_t)indices[i]);
+    return signs >> 63 == 0;
 }
 
 bool cpu_index(const bk_step *step, int64_t *restrict out, const int64_t *indices,
                const int64_t *base, int count) {
     const bk_step s = *step;
     if (base == NULL && s.stride == 1) { /* Checks the copy, whatever becomes of the indices. */
-memcpy(out, indices, count * sizeof *out);
-if (all_within(out, count, s.length))
-return false;
-}
-bool missing = false;
+        memcpy(out, indices, count * sizeof *out);
+        if (all_within(out, count, s.length))
+            return false;
+    }
+    bool missing = false;
     for (int i = 0; i < count; i++) {
         const int64_t at = bk_bound(s.bounds, s.is_unsigned, indices[i], s.length);
         missing |= at < 0;

@@ -30,18 +30,23 @@ static inline void copy_rows(const bk_rows *rows, char *to, const int64_t *offse
 }
 
 /* The ids are read once, into a buffer, since a client may be changing them. */
-void cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count, int64_t *offsets) {
-const bk_step index = {.bounds = ids->bounds, .is_unsigned = ids->dtype == BK_UINT64, .length = ids->length, .stride = ids->stride};
-const cpu_patch patch = {.data = (void *)ids->data, .start = first, .across = 1, .rows = 1, .columns = count};
-cpu_dtypes[ids->dtype].load(&patch, thread->spare);
-if (cpu_index(&index, offsets, (const int64_t *)thread->spare, NULL, count))
-thread->bad_index |= bk_bounds_fail(ids->bounds);
+void cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count,
+                  int64_t *offsets) {
+    const bk_step index = {.bounds = ids->bounds,
+                           .is_unsigned = ids->dtype == BK_UINT64,
+                           .length = ids->length,
+                           .stride = ids->stride};
+    const cpu_patch patch = {
+        .data = (void *)ids->data, .start = first, .across = 1, .rows = 1, .columns = count};
+    cpu_dtypes[ids->dtype].load(&patch, thread->spare);
+    if (cpu_index(&index, offsets, (const int64_t *)thread->spare, NULL, count))
+        thread->bad_index |= bk_bounds_fail(ids->bounds);
 }
 
 static void gather_rows(cpu_thread *thread, const void *context, int64_t job) {
     const bk_rows *rows = context;
     const bk_ids ids = {rows->ids, rows->id_dtype, rows->bounds, rows->length, rows->row_stride};
-int64_t *offsets = (int64_t *)&thread->spare[1];
+    int64_t *offsets = (int64_t *)&thread->spare[1];
     const int64_t end = bk_min(rows->count, (job + 1) * rows_per_job(rows));
     for (int64_t first = job * rows_per_job(rows); first < end; first += CPU_TILE) {
         const int count = (int)bk_min(CPU_TILE, end - first);
@@ -78,7 +83,7 @@ void cpu_map(bk_device *device, const bk_map *map) {
     bk_map arranged = *map;
     arranged.program = &program;
     bk_tile(&program, &arranged.output);
-const int down = program.rank - 2;
+    const int down = program.rank - 2;
     if (down > 0 && program.shape[down] * program.shape[down + 1] < SMALL_TILE) {
         int longest = down;
         for (int axis = 0; axis < down; axis++)

@@ -54,7 +54,8 @@ void cpu_pack(bk_device *device, const bk_pack *pack) {
 }
 
 /* Inlined with a constant mode and size, each move is one instruction. */
-static inline __attribute__((always_inline)) void move_points(const selection *s, int64_t job, int mode, int64_t size) {
+static inline __attribute__((always_inline)) void move_points(const selection *s, int64_t job,
+                                                              int mode, int64_t size) {
     const int64_t end = bk_min(s->points, (job + 1) * CPU_JOB), stride = s->unpack->from_stride;
     const char *from = s->unpack->from;
     char *to = s->unpack->to;

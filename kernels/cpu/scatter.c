@@ -1,5 +1,6 @@
 /* Scatters. The target's rows are dealt out between threads, and each thread reads every offset and
- * takes its own in order. So the result is that of a serial loop, however many threads there are. */
+ * takes its own in order. So the result is that of a serial loop, however many threads there are.
+ */
 #include <stdlib.h>
 
 #include "kernels/cpu/cpu.h"
@@ -62,15 +63,22 @@ static void scatter_column(scatterer *s, const batch *rows, int64_t element) {
     const bk_scatter *task = s->task;
     const bk_operand *base = &task->target.base;
     const int64_t column = element * task->column_stride;
-    const cpu_patch to = {.data = base->data, .start = locate(&task->target, element), .rows = 1,
-                          .columns = rows->count, .offsets = rows->offsets, .scattered = true};
+    const cpu_patch to = {.data = base->data,
+                          .start = locate(&task->target, element),
+                          .rows = 1,
+                          .columns = rows->count,
+                          .offsets = rows->offsets,
+                          .scattered = true};
     tick(s, rows->count);
     if (task->update.count == 0 || bk_only_adds(task)) {
         const bool listed = rows->sources != NULL;
         const cpu_patch from = {.data = (void *)task->values,
                                 .start = column + (listed ? 0 : source_of(task, rows, 0)),
                                 .across = listed ? 0 : task->row_stride,
-                                .rows = 1, .columns = rows->count, .offsets = rows->sources, .scattered = listed};
+                                .rows = 1,
+                                .columns = rows->count,
+                                .offsets = rows->sources,
+                                .scattered = listed};
         const cpu_dtype_loops *loops = &cpu_dtypes[base->dtype];
         cpu_dtypes[task->dtype].load(&from, s->thread->spare);
         (task->update.count == 0 ? loops->store : loops->add)(&to, s->thread->spare);
@@ -90,15 +98,21 @@ static void scatter_column(scatterer *s, const batch *rows, int64_t element) {
 static const void *update_run(scatterer *s, const void *old, int64_t source, int count) {
     const bk_scatter *task = s->task;
     cpu_buffer *spare = s->thread->spare;
-    const cpu_patch patch = {.data = (void *)task->values, .start = source, .across = task->column_stride, .rows = 1, .columns = count};
+    const cpu_patch patch = {.data = (void *)task->values,
+                             .start = source,
+                             .across = task->column_stride,
+                             .rows = 1,
+                             .columns = count};
     cpu_dtypes[task->dtype].load(&patch, &spare[2]);
     tick(s, count);
-    return task->update.count == 0 ? &spare[2] : cpu_apply_chain(&task->update, old, &spare[2], count, spare);
+    return task->update.count == 0 ? &spare[2]
+                                   : cpu_apply_chain(&task->update, old, &spare[2], count, spare);
 }
 
 /* Updates the row at an offset from the values at source. If next is not NULL, it goes on with
  * those of row `then`, of next[then] and so on until -1. Each element is stored once. */
-static void scatter_row(scatterer *s, int64_t offset, int64_t source, int64_t then, const int64_t *next) {
+static void scatter_row(scatterer *s, int64_t offset, int64_t source, int64_t then,
+                        const int64_t *next) {
     const bk_scatter *task = s->task;
     const bk_region *target = &task->target;
     const cpu_dtype_loops *loops = &cpu_dtypes[target->base.dtype];
@@ -106,8 +120,12 @@ static void scatter_row(scatterer *s, int64_t offset, int64_t source, int64_t th
     for (int64_t element = 0; element < s->width;) {
         const int count = (int)bk_min(CPU_TILE, run - element % run);
         const int64_t column = element * task->column_stride;
-        const cpu_patch patch = {.data = target->base.data, .start = offset + locate(target, element),
-            .across = target->rank > 0 ? target->base.stride[target->rank - 1] : 0, .rows = 1, .columns = count};
+        const cpu_patch patch = {.data = target->base.data,
+                                 .start = offset + locate(target, element),
+                                 .across =
+                                     target->rank > 0 ? target->base.stride[target->rank - 1] : 0,
+                                 .rows = 1,
+                                 .columns = count};
         if (task->update.count > 0)
             loops->load(&patch, &s->thread->spare[3]);
         const void *values = update_run(s, &s->thread->spare[3], source + column, count);
@@ -209,7 +227,8 @@ bk_status cpu_scatter(bk_device *device, const bk_scatter *scatter) {
     const int size = bk_dtype_size(target->base.dtype);
     if (scatter->carry && size < cpu_classes[bk_dtype_class(target->base.dtype)].size)
         return scatter_carrying(device, scatter);
-    const int64_t span = target->offsets != NULL ? target->highest - target->lowest : scatter->ids.length * llabs(scatter->ids.stride);
+    const int64_t span = target->offsets != NULL ? target->highest - target->lowest
+                                                 : scatter->ids.length * llabs(scatter->ids.stride);
     const bool shared = target->rows * bk_points(target->shape, 0, target->rank) > 2 * CPU_JOB &&
                         (is_wide(target) || span > CACHED_BYTES / size);
     const deal d = {scatter, shared ? device->thread_count : 1};

@@ -54,7 +54,8 @@ GPU_INLINE void flush(const Sum &sum, uint64_t key, T total) {
     if constexpr (std::is_floating_point_v<T>)
         nothing &= signbit(total);
     if (!nothing)
-        add_to_target(static_cast<T *>(sum.target) + sum.keys.lowest + int64_t(key) * sum.keys.stride, total);
+        add_to_target(
+            static_cast<T *>(sum.target) + sum.keys.lowest + int64_t(key) * sum.keys.stride, total);
 }
 
 /* Calls add(key, value) for the block's rows. A warp that has only one key adds up its own. */
@@ -146,15 +147,19 @@ bool gpu_accumulates(const bk_scatter &scatter) {
            type != BK_CLASS_C && type != BK_CLASS_Z;
 }
 
-bk_status gpu_accumulate(bk_device *device, const bk_scatter &scatter, const Keys &keys, const void *sorted_keys, const void *sorted_values) {
+bk_status gpu_accumulate(bk_device *device, const bk_scatter &scatter, const Keys &keys,
+                         const void *sorted_keys, const void *sorted_values) {
     const bool few = keys.missing <= SLOTS, sorted = sorted_keys != nullptr;
-    Sum sum = {keys, scatter.target.base.data, sorted ? sorted_values : scatter.values, sorted ? 1 : scatter.row_stride, static_cast<const uint32_t *>(sorted_keys)};
+    Sum sum = {keys, scatter.target.base.data, sorted ? sorted_values : scatter.values,
+               sorted ? 1 : scatter.row_stride, static_cast<const uint32_t *>(sorted_keys)};
     if (few)
         sum.copy_bits = bk_min(5, gpu_bit_length(SLOTS / bk_max(keys.missing, 1) / 2));
     /* Sorted rows go in short blocks, so that those running share a cached part of the target. */
     sum.turns = sorted ? 1 : bk_min(few ? 32 : 4, 1 + keys.rows / (IN_FLIGHT * GPU_FULL));
-    const void *kernel = scatter.dtype == BK_FLOAT32 ? kernel_for<float>(few)
-                       : scatter.dtype == BK_FLOAT64 ? kernel_for<double>(few)
-                       : bk_dtype_size(scatter.dtype) == 4 ? kernel_for<unsigned>(few) : kernel_for<unsigned long long>(few);
-    return gpu_launch(device, kernel, bk_divide_up(keys.rows, sum.turns * IN_FLIGHT * GPU_BLOCK), &sum);
+    const void *kernel = scatter.dtype == BK_FLOAT32         ? kernel_for<float>(few)
+                         : scatter.dtype == BK_FLOAT64       ? kernel_for<double>(few)
+                         : bk_dtype_size(scatter.dtype) == 4 ? kernel_for<unsigned>(few)
+                                                             : kernel_for<unsigned long long>(few);
+    return gpu_launch(device, kernel, bk_divide_up(keys.rows, sum.turns * IN_FLIGHT * GPU_BLOCK),
+                      &sum);
 }

@@ -23,22 +23,22 @@ static int64_t now(void) {
 }
 
 static cudaError_t query_stream(bk_device *device) {
-const cudaError_t error = cudaStreamQuery(device->stream);
-const uint32_t pulse = device->page->signals.pulse;
-if (pulse != device->last_pulse)
-bk_count(&device->counters->progress);
-device->last_pulse = pulse;
-return error;
+    const cudaError_t error = cudaStreamQuery(device->stream);
+    const uint32_t pulse = device->page->signals.pulse;
+    if (pulse != device->last_pulse)
+        bk_count(&device->counters->progress);
+    device->last_pulse = pulse;
+    return error;
 }
 
 static cudaError_t poll_stream(bk_device *device) {
-const int64_t start = now();
-cudaError_t error;
-while ((error = query_stream(device)) == cudaErrorNotReady)
-if (now() - start > SPIN_NS)
-nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
-bk_count(&device->counters->progress);
-return error;
+    const int64_t start = now();
+    cudaError_t error;
+    while ((error = query_stream(device)) == cudaErrorNotReady)
+        if (now() - start > SPIN_NS)
+            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+    bk_count(&device->counters->progress);
+    return error;
 }
 
 bk_status gpu_check(bk_device *device, int result, const char *action) {
@@ -54,14 +54,14 @@ bk_status gpu_check(bk_device *device, int result, const char *action) {
 
 /* The caller may have no way to report a failure, so that is left for bk_wait. */
 static void start_held(bk_device *device) {
-const bk_status status = gpu_flush_gathers(device);
-if (status != BK_OK)
-device->unreported = status;
+    const bk_status status = gpu_flush_gathers(device);
+    if (status != BK_OK)
+        device->unreported = status;
 }
 
 bk_status gpu_drain(bk_device *device) {
     start_held(device);
-return gpu_check(device, poll_stream(device), "finish a kernel");
+    return gpu_check(device, poll_stream(device), "finish a kernel");
 }
 
 bk_status gpu_launch(bk_device *device, const void *kernel, int64_t blocks, const void *parameter) {
@@ -95,10 +95,11 @@ static bk_status start(bk_device *device, const bk_options *options) {
         return bk_fail(BK_FAILED, "cudaErrorInsufficientDriver: no NVIDIA driver is installed");
     cudaError_t error = cudaSetDevice(device->ordinal);
     int lowest = 0, highest = 0;
-if (error == cudaSuccess)
-error = cudaDeviceGetStreamPriorityRange(&lowest, &highest);
-if (error == cudaSuccess)
-error = cudaStreamCreateWithPriority(&device->stream, cudaStreamNonBlocking, device->urgent ? highest : lowest);
+    if (error == cudaSuccess)
+        error = cudaDeviceGetStreamPriorityRange(&lowest, &highest);
+    if (error == cudaSuccess)
+        error = cudaStreamCreateWithPriority(&device->stream, cudaStreamNonBlocking,
+                                             device->urgent ? highest : lowest);
     if (error == cudaSuccess)
         error = cudaHostAlloc((void **)&device->page, sizeof *device->page, cudaHostAllocMapped);
     if (error != cudaSuccess)
@@ -119,7 +120,8 @@ bk_status bk_open(const bk_options *options, bk_device **out) {
     if (device == NULL)
         return bk_fail(BK_NO_MEMORY, "out of host memory");
     bk_counters uncounted = {0}; /* Starting is not work that anyone asked for. */
-    *device = (bk_device){.counters = &uncounted, .ordinal = options->ordinal, .urgent = options->urgent};
+    *device =
+        (bk_device){.counters = &uncounted, .ordinal = options->ordinal, .urgent = options->urgent};
     const bk_status status = start(device, options);
     device->counters = options->counters;
     if (status == BK_OK)
@@ -174,12 +176,12 @@ bk_pool *bk_pool_of(const bk_device *device) {
 bk_status bk_run(bk_device *device, const bk_task *task) {
     bk_count(&device->counters->progress);
     bk_rows rows;
-if (task->kind == BK_MAP && bk_match_rows(&task->map, &rows))
-return gpu_gather_rows(device, &rows);
-const bk_status status = gpu_flush_gathers(device);
-if (status != BK_OK)
-return status;
-switch (task->kind) {
+    if (task->kind == BK_MAP && bk_match_rows(&task->map, &rows))
+        return gpu_gather_rows(device, &rows);
+    const bk_status status = gpu_flush_gathers(device);
+    if (status != BK_OK)
+        return status;
+    switch (task->kind) {
     case BK_COPY:
         return gpu_copy(device, &task->copy);
     case BK_MAP:
@@ -197,15 +199,15 @@ switch (task->kind) {
 }
 
 bool bk_is_busy(bk_device *device) {
-start_held(device);
-return query_stream(device) == cudaErrorNotReady;
+    start_held(device);
+    return query_stream(device) == cudaErrorNotReady;
 }
 
 bk_status bk_wait(bk_device *device, bool *bad_index) {
-bk_status status = gpu_drain(device);
-if (status == BK_OK)
-status = device->unreported;
-device->unreported = BK_OK;
+    bk_status status = gpu_drain(device);
+    if (status == BK_OK)
+        status = device->unreported;
+    device->unreported = BK_OK;
     *bad_index = device->page->signals.bad_index != 0;
     device->page->signals.bad_index = 0;
     return status;

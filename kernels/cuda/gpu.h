@@ -24,18 +24,18 @@ typedef struct {
 } gpu_page;
 
 typedef struct {
-bk_rows rows;
-gpu_divisor vectors; /* In a row. */
-int rows_per_block, size_bits; /* A vector is 2^size_bits bytes. */
+    bk_rows rows;
+    gpu_divisor vectors;           /* In a row. */
+    int rows_per_block, size_bits; /* A vector is 2^size_bits bytes. */
 } gpu_gather;
 
 /* Small gathers that have not been launched. None stores to memory that another uses. */
 enum { GPU_MOST_HELD = 32 };
 typedef struct {
-gpu_signals *signals;
-int count;
-uint32_t ends[GPU_MOST_HELD]; /* The block after each one's last. */
-gpu_gather gathers[GPU_MOST_HELD];
+    gpu_signals *signals;
+    int count;
+    uint32_t ends[GPU_MOST_HELD]; /* The block after each one's last. */
+    gpu_gather gathers[GPU_MOST_HELD];
 } gpu_batch;
 
 struct bk_device {
@@ -46,10 +46,10 @@ struct bk_device {
     gpu_page *page;
     bk_pool pool;
     gpu_tiers *tiers;
-bool urgent;
-uint32_t last_pulse;
-bk_status unreported; /* A failure to launch what was held, kept for bk_wait. */
-gpu_batch held;
+    bool urgent;
+    uint32_t last_pulse;
+    bk_status unreported; /* A failure to launch what was held, kept for bk_wait. */
+    gpu_batch held;
 };
 
 /* The status that a CUDA call's result amounts to. A driver's CUresult has the same numbers. */
@@ -79,9 +79,9 @@ gpu_selection gpu_selection_at(const void *selection, int64_t points);
 /* Completes a selection whose bits are written. */
 bk_status gpu_count_selection(bk_device *device, const gpu_selection *selection);
 
-/* Sorts pairs stably by the bits [low, high) of their keys. Both are uint64_t if wide, or else uint32_t.
- * keys[0] and values[0] are the input and then the result; the pointers may be swapped. With no
- * workspace it only sets *size to what is needed. */
+/* Sorts pairs stably by the bits [low, high) of their keys. Both are uint64_t if wide, or else
+ * uint32_t. keys[0] and values[0] are the input and then the result; the pointers may be swapped.
+ * With no workspace it only sets *size to what is needed. */
 bk_status gpu_sort(bk_device *device, void *workspace, size_t *size, void *keys[2], void *values[2],
                    int64_t count, int low, int high, bool wide);
 

@@ -16,7 +16,8 @@ GPU_INLINE void read_as(const Void *ids, const int64_t (&at)[N], int64_t (&out)[
 
 /* The N loads are in flight together. If Void is volatile, each is certain to happen only once. */
 template <class Void, int N>
-GPU_INLINE void read_ids(const Void *ids, bk_dtype dtype, const int64_t (&at)[N], int64_t (&out)[N]) {
+GPU_INLINE void read_ids(const Void *ids, bk_dtype dtype, const int64_t (&at)[N],
+                         int64_t (&out)[N]) {
     if (dtype == BK_INT64 || dtype == BK_UINT64)
         read_as<int64_t>(ids, at, out);
     else if (dtype == BK_INT32)

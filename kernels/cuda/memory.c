@@ -31,14 +31,17 @@ static CUmemAllocationProp array_properties(const bk_device *device) {
 /* cudaFree waits for every stream, so an urgent device uses the calls that do not. They take memory
  * in larger steps than the pool would know of, which only its small temporaries can afford. */
 static bk_status allocate(void *context, int64_t size, void **out) {
-bk_device *device = context;
-return gpu_check(device, device->urgent ? cudaMallocAsync(out, size, device->stream) : cudaMalloc(out, size), "allocate a temporary");
+    bk_device *device = context;
+    return gpu_check(
+        device, device->urgent ? cudaMallocAsync(out, size, device->stream) : cudaMalloc(out, size),
+        "allocate a temporary");
 }
 
 static void release(void *context, void *data) {
-bk_device *device = context;
+    bk_device *device = context;
     gpu_drain(device);
-    gpu_check(device, device->urgent ? cudaFreeAsync(data, device->stream) : cudaFree(data), "free a temporary");
+    gpu_check(device, device->urgent ? cudaFreeAsync(data, device->stream) : cudaFree(data),
+              "free a temporary");
 }
 
 bk_status gpu_open_memory(bk_device *device) {

@@ -4,7 +4,7 @@
 enum {
     MOST_CHUNKS = 2048,
     LONG_SEGMENT = 4096, /* A shorter axis is left to whichever threads its segments fall to. */
-    
+
 };
 
 typedef struct {
@@ -39,11 +39,12 @@ static bk_status launch_points(bk_device *device, kernel k, int64_t points, cons
 }
 
 bk_status gpu_map(bk_device *device, const bk_map *map) {
-    
+
     gpu_job job = {.map = *map, .program = *map->program};
     bk_tile(&job.program, &job.map.output);
     kernel k;
-    const bk_status status = prepare(device, &(bk_task){.kind = BK_MAP, .map = job.map}, false, 0, &job, &k);
+    const bk_status status =
+        prepare(device, &(bk_task){.kind = BK_MAP, .map = job.map}, false, 0, &job, &k);
     return status != BK_OK ? status : launch_points(device, k, job.points, &job);
 }
 

@@ -3,9 +3,8 @@
  * widest vectors that alignment allows. Each id is read once: a client may be changing it.
  *
  * A launch costs more than a small lookup does, so those are held back and share one. */
-#include "kernels/cuda/ids.cuh"
 #include "kernels/cuda/gpu.h"
-
+#include "kernels/cuda/ids.cuh"
 
 namespace {
 
@@ -14,14 +13,15 @@ constexpr int MOST_ROWS = IN_FLIGHT * GPU_BLOCK;
 constexpr int64_t SMALL_BYTES = 256 << 10;
 
 template <class Vector>
-GPU_INLINE void gather_block(const gpu_gather &gather, uint32_t block, int64_t *offsets, gpu_signals *signals) {
+GPU_INLINE void gather_block(const gpu_gather &gather, uint32_t block, int64_t *offsets,
+                             gpu_signals *signals) {
     const bk_rows &rows = gather.rows;
     const int64_t first = int64_t(block) * gather.rows_per_block;
     const uint32_t count = lesser<int64_t>(gather.rows_per_block, rows.count - first);
     for (uint32_t i = threadIdx.x; i < count; i += GPU_BLOCK) {
         int64_t id[1];
-read_ids<volatile void>(rows.ids, rows.id_dtype, {first + i}, id);
-const int64_t row = bk_bound(rows.bounds, rows.id_dtype == BK_UINT64, id[0], rows.length);
+        read_ids<volatile void>(rows.ids, rows.id_dtype, {first + i}, id);
+        const int64_t row = bk_bound(rows.bounds, rows.id_dtype == BK_UINT64, id[0], rows.length);
         if (row < 0 && bk_bounds_fail(rows.bounds))
             signals->bad_index = 1;
         offsets[i] = bk_offset(0, row, rows.row_stride);
@@ -62,8 +62,8 @@ GPU_KERNEL(gather_rows, Lone lone) {
 GPU_KERNEL(gather_batch, gpu_batch batch) {
     __shared__ int64_t offsets[MOST_ROWS];
     int number = 0;
-while (batch.ends[number] <= blockIdx.x)
-number++;
+    while (batch.ends[number] <= blockIdx.x)
+        number++;
     const gpu_gather &gather = batch.gathers[number];
     const uint32_t block = blockIdx.x - (number > 0 ? batch.ends[number - 1] : 0);
     if (gather.size_bits == 4)
@@ -83,13 +83,17 @@ int64_t count_blocks(const gpu_gather &gather) {
 }
 
 bk_status launch_alone(bk_device *device, const gpu_gather &gather) {
-    static void (*const kernels[])(Lone) = {gather_rows<uint8_t>, gather_rows<uint16_t>, gather_rows<uint32_t>, gather_rows<uint2>, gather_rows<uint4>};
+    static void (*const kernels[])(Lone) = {gather_rows<uint8_t>, gather_rows<uint16_t>,
+                                            gather_rows<uint32_t>, gather_rows<uint2>,
+                                            gather_rows<uint4>};
     const Lone lone = {gather, &device->page->signals};
-    return gpu_launch(device, reinterpret_cast<const void *>(kernels[gather.size_bits]), count_blocks(gather), &lone);
+    return gpu_launch(device, reinterpret_cast<const void *>(kernels[gather.size_bits]),
+                      count_blocks(gather), &lone);
 }
 
 bool stores_within(const bk_rows &rows, const void *start, int64_t size) {
-    return uintptr_t(rows.output) < uintptr_t(start) + size && uintptr_t(start) < uintptr_t(rows.output) + rows.count * rows.row_size;
+    return uintptr_t(rows.output) < uintptr_t(start) + size &&
+           uintptr_t(start) < uintptr_t(rows.output) + rows.count * rows.row_size;
 }
 
 /* Whether a stores to anything that b uses. */
@@ -107,18 +111,22 @@ bk_status gpu_flush_gathers(bk_device *device) {
     if (held.count == 0)
         return BK_OK;
     held.signals = &device->page->signals;
-    const bk_status status = held.count == 1 ? launch_alone(device, held.gathers[0])
-        : gpu_launch(device, reinterpret_cast<const void *>(gather_batch), held.ends[held.count - 1], &held);
+    const bk_status status = held.count == 1
+                                 ? launch_alone(device, held.gathers[0])
+                                 : gpu_launch(device, reinterpret_cast<const void *>(gather_batch),
+                                              held.ends[held.count - 1], &held);
     held.count = 0;
     return status;
 }
 
 bk_status gpu_gather_rows(bk_device *device, const bk_rows *rows) {
-    const int size_bits = __builtin_ctzll(uintptr_t(rows->output) | uintptr_t(rows->table) | rows->row_size | rows->row_stride | sizeof(uint4));
+    const int size_bits = __builtin_ctzll(uintptr_t(rows->output) | uintptr_t(rows->table) |
+                                          rows->row_size | rows->row_stride | sizeof(uint4));
     const int64_t vectors = rows->row_size >> size_bits;
     /* Few rows are spread out, as long as every thread has a vector. */
     const int64_t spread = bk_max(GPU_BLOCK / vectors, rows->count / device->multiprocessors);
-    const gpu_gather gather = {*rows, gpu_divisor_of(vectors), int(bk_max(1, bk_min(spread, MOST_ROWS / vectors))), size_bits};
+    const gpu_gather gather = {*rows, gpu_divisor_of(vectors),
+                               int(bk_max(1, bk_min(spread, MOST_ROWS / vectors))), size_bits};
 
     gpu_batch &held = device->held;
     const bool small = rows->count * rows->row_size <= SMALL_BYTES;

@@ -5,7 +5,8 @@
  * A long run would leave that thread working alone. If values may be combined, aligned chunks that
  * lie within one run are merged beforehand, in a tree, and the thread takes the largest it can.
  *
- * Bulk sums go to accumulate.cu, sorted only enough to sweep through a target that is not cached. */
+ * Bulk sums go to accumulate.cu, sorted only enough to sweep through a target that is not cached.
+ */
 #include "kernels/cuda/scatter.cuh"
 
 namespace {
@@ -21,7 +22,7 @@ struct Scatter {
     bk_scatter task;
     gpu_divisor width;
     int size; /* Of a value. */
-Keys rows;
+    Keys rows;
     /* Words of 64 bits if wide, or else 32. A payload is the row's number, or, to spare a random
      * read, its only value. */
     void *keys, *payloads;
@@ -62,7 +63,8 @@ Keys rows;
 
     GPU_INLINE int64_t place(int64_t i, uint64_t key, int64_t w) const {
         const bk_region &target = task.target;
-        const int64_t offset = rows.shift == 0 ? rows.lowest + int64_t(key) * rows.stride : target.offsets[word(payloads, i)];
+        const int64_t offset = rows.shift == 0 ? rows.lowest + int64_t(key) * rows.stride
+                                               : target.offsets[word(payloads, i)];
         return offset + bk_locate(target.rank, target.shape, target.base.stride, w);
     }
 };
@@ -91,20 +93,21 @@ GPU_INLINE void copy_as(void *to, int64_t at, const void *from) {
 }
 
 GPU_KERNEL(make_keys, Scatter s) {
-const int64_t first = int64_t(blockIdx.x) * IN_FLIGHT * GPU_BLOCK + threadIdx.x;
-pulse_for_block(s.rows.signals);
-int64_t at[IN_FLIGHT];
-uint64_t keys[IN_FLIGHT], payloads[IN_FLIGHT];
-GPU_EACH(u, IN_FLIGHT) {
-at[u] = lesser(first + u * GPU_BLOCK, s.rows.rows - 1);
-const char *value = static_cast<const char *>(s.task.values) + at[u] * s.task.row_stride * s.size;
-payloads[u] = s.inline_values ? read_bits(value, s.size) : at[u];
-}
-s.rows.read(at, keys);
-GPU_EACH(u, IN_FLIGHT) {
-s.set_word(s.keys, at[u], keys[u]);
-s.set_word(s.payloads, at[u], payloads[u]);
-}
+    const int64_t first = int64_t(blockIdx.x) * IN_FLIGHT * GPU_BLOCK + threadIdx.x;
+    pulse_for_block(s.rows.signals);
+    int64_t at[IN_FLIGHT];
+    uint64_t keys[IN_FLIGHT], payloads[IN_FLIGHT];
+    GPU_EACH(u, IN_FLIGHT) {
+        at[u] = lesser(first + u * GPU_BLOCK, s.rows.rows - 1);
+        const char *value =
+            static_cast<const char *>(s.task.values) + at[u] * s.task.row_stride * s.size;
+        payloads[u] = s.inline_values ? read_bits(value, s.size) : at[u];
+    }
+    s.rows.read(at, keys);
+    GPU_EACH(u, IN_FLIGHT) {
+        s.set_word(s.keys, at[u], keys[u]);
+        s.set_word(s.payloads, at[u], payloads[u]);
+    }
 }
 
 GPU_KERNEL(store_last, Scatter s) {
@@ -200,15 +203,17 @@ int idle_bits(const bk_region &target) {
 }
 
 Keys keys_of(bk_device *device, const bk_scatter &scatter) {
-const bk_region &target = scatter.target;
-Keys keys = {scatter.ids, target.offsets, target.rows, 0, scatter.ids.stride, uint64_t(scatter.ids.length), 0, &device->page->signals};
-if (target.offsets != nullptr) {
-keys.lowest = target.lowest;
-keys.stride = 1;
-keys.shift = idle_bits(target);
-keys.missing = (uint64_t(target.highest - target.lowest) >> keys.shift) + 1;
-}
-return keys;
+    const bk_region &target = scatter.target;
+    Keys keys = {scatter.ids, target.offsets,        target.rows,
+                 0,           scatter.ids.stride,    uint64_t(scatter.ids.length),
+                 0,           &device->page->signals};
+    if (target.offsets != nullptr) {
+        keys.lowest = target.lowest;
+        keys.stride = 1;
+        keys.shift = idle_bits(target);
+        keys.missing = (uint64_t(target.highest - target.lowest) >> keys.shift) + 1;
+    }
+    return keys;
 }
 
 bk_status launch(bk_device *device, void (*kernel)(Scatter), int64_t threads, const Scatter &s) {
@@ -225,18 +230,20 @@ int64_t aligned(int64_t size) {
 bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
     const bk_region &target = scatter->target;
     const int64_t rows = target.rows, width = bk_points(target.shape, 0, target.rank);
-    Scatter s = {*scatter, gpu_divisor_of(width), bk_dtype_size(scatter->dtype), keys_of(device, *scatter)};
-    
+    Scatter s = {*scatter, gpu_divisor_of(width), bk_dtype_size(scatter->dtype),
+                 keys_of(device, *scatter)};
+
     s.wide = s.rows.missing > UINT32_MAX || rows > INT32_MAX;
     s.inline_values = width == 1 && s.size <= (s.wide ? 8 : 4);
     const int high = gpu_bit_length(s.rows.missing | 1);
 
-/* Sorting repays a sum only if its updates then share cache lines. */
-const bool sums = gpu_accumulates(*scatter);
-if (sums && (s.wide || s.rows.missing * s.size <= CACHED_BYTES || s.rows.missing / 32 > uint64_t(rows)))
-return gpu_accumulate(device, *scatter, s.rows, nullptr, nullptr);
-const bool sweeps = sums && s.inline_values;
-const int low = sweeps ? high - ONE_PASS_BITS : 0;
+    /* Sorting repays a sum only if its updates then share cache lines. */
+    const bool sums = gpu_accumulates(*scatter);
+    if (sums &&
+        (s.wide || s.rows.missing * s.size <= CACHED_BYTES || s.rows.missing / 32 > uint64_t(rows)))
+        return gpu_accumulate(device, *scatter, s.rows, nullptr, nullptr);
+    const bool sweeps = sums && s.inline_values;
+    const int low = sweeps ? high - ONE_PASS_BITS : 0;
 
     int64_t cells = 0;
     if (!sweeps && scatter->update.count > 0 && scatter->combine != BK_SAME && rows > LONG_RUN)
@@ -245,7 +252,8 @@ const int low = sweeps ? high - ONE_PASS_BITS : 0;
     void *keys[2] = {}, *payloads[2] = {}, *scratch = nullptr;
     size_t workspace = 0;
     const int64_t list = aligned(rows * (s.wide ? 8 : 4));
-    bk_status status = gpu_sort(device, nullptr, &workspace, keys, payloads, rows, low, high, s.wide);
+    bk_status status =
+        gpu_sort(device, nullptr, &workspace, keys, payloads, rows, low, high, s.wide);
     if (status == BK_OK) /* The tree takes the place of the sort's workspace. */
         status =
             bk_scratch(device, 4 * list + bk_max(workspace, cells * sizeof(bk_cell)), &scratch);
@@ -273,9 +281,9 @@ const int low = sweeps ? high - ONE_PASS_BITS : 0;
     const int64_t each = bk_min(1 + rows * width / GPU_FULL, LONGEST_STRETCH / GPU_BLOCK);
     s.stretch = int(each * GPU_BLOCK);
     if (status == BK_OK && sweeps)
-status = gpu_accumulate(device, *scatter, s.rows, s.keys, s.payloads);
-else if (status == BK_OK)
-status = scatter->update.count == 0
+        status = gpu_accumulate(device, *scatter, s.rows, s.keys, s.payloads);
+    else if (status == BK_OK)
+        status = scatter->update.count == 0
                      ? launch(device, store_last, rows * width, s)
                      : launch(device, fold_runs, bk_divide_up(rows * width, each), s);
     bk_scratch_free(device, scratch);

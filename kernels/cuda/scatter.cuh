@@ -37,6 +37,7 @@ struct Keys {
 /* Whether gpu_accumulate can do the scatter, and would be the faster. */
 bool gpu_accumulates(const bk_scatter &scatter);
 /* If sorted_keys is not NULL, it and the values have 32 bits each and replace the scatter's own. */
-bk_status gpu_accumulate(bk_device *device, const bk_scatter &scatter, const Keys &keys, const void *sorted_keys, const void *sorted_values);
+bk_status gpu_accumulate(bk_device *device, const bk_scatter &scatter, const Keys &keys,
+                         const void *sorted_keys, const void *sorted_values);
 
 #endif

@@ -73,7 +73,7 @@ GPU_KERNEL(unpack_group, Listing listing) {
     for (; word != 0; word &= word - 1)
         lists[warp][place++] = lane * 32 + __ffs(word) - 1;
     __syncwarp();
-    
+
     const T *from = static_cast<const T *>(listing.task.from);
     T *to = static_cast<T *>(listing.task.to);
     for (int start = lane; start < count; start += IN_FLIGHT * 32) {
@@ -90,14 +90,19 @@ GPU_KERNEL(unpack_group, Listing listing) {
         GPU_EACH(u, IN_FLIGHT) {
             const int i = start + u * 32;
             if (i < count)
-                to[MODE == bk_unpack::BK_EXPAND ? group * GROUP + lists[warp][i] : before + i] = moving[u];
+                to[MODE == bk_unpack::BK_EXPAND ? group * GROUP + lists[warp][i] : before + i] =
+                    moving[u];
         }
     }
 }
 
 template <int MODE>
 auto mover(int size) {
-return size == 1 ? unpack_group<MODE, uint8_t> : size == 2 ? unpack_group<MODE, uint16_t> : size == 4 ? unpack_group<MODE, uint32_t> : size == 8 ? unpack_group<MODE, uint64_t> : unpack_group<MODE, bk_Z>;
+    return size == 1   ? unpack_group<MODE, uint8_t>
+           : size == 2 ? unpack_group<MODE, uint16_t>
+           : size == 4 ? unpack_group<MODE, uint32_t>
+           : size == 8 ? unpack_group<MODE, uint64_t>
+                       : unpack_group<MODE, bk_Z>;
 }
 
 } // namespace
@@ -122,7 +127,10 @@ bk_status gpu_count_selection(bk_device *device, const gpu_selection *selection)
 bk_status gpu_unpack(bk_device *device, const bk_unpack *unpack) {
     const Listing listing = {gpu_selection_at(unpack->selection, unpack->points), *unpack,
                              &device->page->signals};
-    const auto kernel = unpack->mode == bk_unpack::BK_POSITIONS ? unpack_group<bk_unpack::BK_POSITIONS, int64_t> : unpack->mode == bk_unpack::BK_COMPRESS ? mover<bk_unpack::BK_COMPRESS>(unpack->size) : mover<bk_unpack::BK_EXPAND>(unpack->size);
-return gpu_launch(device, reinterpret_cast<const void *>(kernel),
+    const auto kernel =
+        unpack->mode == bk_unpack::BK_POSITIONS  ? unpack_group<bk_unpack::BK_POSITIONS, int64_t>
+        : unpack->mode == bk_unpack::BK_COMPRESS ? mover<bk_unpack::BK_COMPRESS>(unpack->size)
+                                                 : mover<bk_unpack::BK_EXPAND>(unpack->size);
+    return gpu_launch(device, reinterpret_cast<const void *>(kernel),
                       bk_divide_up(listing.selection.groups, WARPS), &listing);
 }

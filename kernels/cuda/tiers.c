@@ -90,14 +90,15 @@ static void *serve(void *context) {
 
 bk_status gpu_open_tiers(bk_device *device, const bk_options *options, int architecture) {
     if (options->urgent && latest != NULL) {
-latest->devices++;
-device->tiers = latest;
-return BK_OK;
-}
-gpu_tiers *tiers = malloc(sizeof *tiers);
+        latest->devices++;
+        device->tiers = latest;
+        return BK_OK;
+    }
+    gpu_tiers *tiers = malloc(sizeof *tiers);
     char *cache_dir = options->cache_dir != NULL ? strdup(options->cache_dir) : NULL;
     if (tiers != NULL && (cache_dir != NULL || options->cache_dir == NULL)) {
-        *tiers = (gpu_tiers){.devices = 1, .ordinal = options->ordinal,
+        *tiers = (gpu_tiers){.devices = 1,
+                             .ordinal = options->ordinal,
                              .architecture = architecture,
                              .cache_dir = cache_dir,
                              .counters = options->counters,
@@ -116,8 +117,8 @@ gpu_tiers *tiers = malloc(sizeof *tiers);
 static void forget(bk_device *device, entry *e) {
     if (e->library != NULL) {
         gpu_drain(device);
-cudaDeviceSynchronize(); /* The twin may be running it. */
-cudaLibraryUnload(e->library);
+        cudaDeviceSynchronize(); /* The twin may be running it. */
+        cudaLibraryUnload(e->library);
     }
     HASH_DEL(device->tiers->table, e); /* NOLINT(clang-analyzer-unix.Malloc): uthash confuses it. */
     free(e);
@@ -126,9 +127,9 @@ cudaLibraryUnload(e->library);
 void gpu_close_tiers(bk_device *device) {
     gpu_tiers *tiers = device->tiers;
     if (tiers == NULL || --tiers->devices > 0)
-return;
-if (latest == tiers)
-latest = NULL;
+        return;
+    if (latest == tiers)
+        latest = NULL;
     pthread_mutex_lock(&tiers->lock);
     tiers->closing = true;
     pthread_cond_broadcast(&tiers->changed);
@@ -144,11 +145,12 @@ latest = NULL;
 static bool make_room(bk_device *device) {
     entry *oldest = NULL;
     for (entry *e = device->tiers->table; e != NULL; e = e->hh.next)
-        if (e->tier != QUEUED && !(device->urgent && e->library != NULL) && (oldest == NULL || e->last_use < oldest->last_use))
+        if (e->tier != QUEUED && !(device->urgent && e->library != NULL) &&
+            (oldest == NULL || e->last_use < oldest->last_use))
             oldest = e;
     if (oldest != NULL)
-forget(device, oldest);
-return oldest != NULL;
+        forget(device, oldest);
+    return oldest != NULL;
 }
 
 /* NULL if there is no room. */
@@ -160,7 +162,7 @@ static entry *find_or_add(bk_device *device, const gpu_signature *signature) {
     if (e != NULL)
         return e;
     if (HASH_COUNT(tiers->table) >= MOST_ENTRIES && !make_room(device))
-return NULL;
+        return NULL;
     e = calloc(1, sizeof *e);
     if (e == NULL)
         return NULL;
@@ -192,8 +194,8 @@ bk_status gpu_find_kernel(bk_device *device, const gpu_signature *signature, int
         gpu_trace_code(signature);
     entry *e = find_or_add(device, signature);
     *kernel = NULL;
-if (e == NULL)
-return BK_OK;
+    if (e == NULL)
+        return BK_OK;
     e->last_use = ++device->tiers->uses;
     if (e->tier == INTERPRETED) {
         e->cost += bk_min(points, policy->threshold) + policy->launch_cost;

@@ -162,6 +162,70 @@ static void test_lookup_in_pinned_memory(void **state) {
     bk_scratch_free(device, table);
 }
 
+static bk_task lookup(bk_program *program, int64_t *output, int64_t *table, int64_t *ids,
+                      int64_t count) {
+    *program = (bk_program){.rank = 1, .shape = {count}};
+    const int id = add_load(program, (bk_operand){ids, BK_INT64, {1}}, BK_NONE);
+    add_load(program, (bk_operand){table, BK_INT64, {0}},
+             add_index(program, id, BK_RAISE, 1000, 1));
+    return map_task(program, (bk_operand){output, BK_INT64, {1}});
+}
+
+static void test_queued_lookups_keep_their_order(void **state) {
+    enum { LOOKUPS = 70, EACH = 600 };
+    bk_program program;
+    (void)state;
+    int64_t *table = scratch(8000), *out = scratch(SIZE);
+    run(count_from(&program, 1, table, 1000));
+    const uint64_t before = counters.launches;
+    for (int i = 0; i < LOOKUPS; i++)
+        run(lookup(&program, out + i * EACH, table, table + i, EACH - i * 8));
+    assert_false(finish());
+    assert_int_equal(counters.launches - before, on_gpu() ? 3 : LOOKUPS);
+    for (int i = 0; i < LOOKUPS; i++) {
+        assert_int_equal(read_integer(out, BK_INT64, i * EACH), i + 2);
+        assert_int_equal(read_integer(out, BK_INT64, (i + 1) * EACH - i * 8 - 1), EACH - i * 7 + 1);
+    }
+
+    /* Each takes the last one's output for its ids, and overwrites the ids of the last. */
+    for (int i = 0; i < LOOKUPS; i++)
+        run(lookup(&program, out + (i + 1) % 2 * EACH, table, out + i % 2 * EACH, EACH));
+    assert_int_equal(read_integer(out, BK_INT64, EACH - 1), EACH + 1 + LOOKUPS);
+    bk_scratch_free(device, table);
+    bk_scratch_free(device, out);
+}
+
+static void test_an_urgent_device_overtakes(void **state) {
+    bk_device *first = device, *urgent;
+    bk_program program;
+    (void)state;
+    const bool gpu = on_gpu();
+    int64_t *table = scratch(8000), *total = scratch(8000);
+    run(count_from(&program, 1, table, 1000));
+    finish();
+    must(bk_open(&(bk_options){.counters = &counters, .urgent = true}, &urgent));
+    program = (bk_program){.rank = 2, .shape = {gpu ? 1 << 24 : 1, 1000}};
+    add_with_integer(&program, BK_LT_I,
+                     add_load(&program, (bk_operand){table, BK_INT64, {0, 1}}, BK_NONE), 5000);
+    run(map_task(&program, (bk_operand){total, BK_INT64, {0, 1}}));
+
+    device = urgent;
+    int64_t *out = scratch(8000);
+    run(lookup(&program, out, table, table, 1000));
+    assert_true(finish());
+    assert_int_equal(read_integer(out, BK_INT64, 5), 7);
+    bk_scratch_free(urgent, out);
+    bk_scratch_limit(urgent, 0);
+    device = first;
+    assert_int_equal(bk_is_busy(first), gpu);
+    while (bk_is_busy(first))
+        usleep(1000);
+    assert_false(finish());
+    bk_close(urgent);
+    bk_scratch_free(device, table);
+    bk_scratch_free(device, total);
+}
+
 static void test_counters(void **state) {
     bk_program program;
     (void)state;
@@ -217,6 +281,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(test_scratch_keeps_to_its_limit),
         cmocka_unit_test(test_a_task_without_scratch_stores_nothing),
         cmocka_unit_test(test_lookup_in_pinned_memory),
+        cmocka_unit_test(test_queued_lookups_keep_their_order),
+        cmocka_unit_test(test_an_urgent_device_overtakes),
         cmocka_unit_test(test_counters),
         cmocka_unit_test(test_threads_do_not_change_a_sum),
     };

@@ -107,7 +107,7 @@ static int64_t random_layout(int64_t *stride, int rank, const int64_t *shape, un
     *first = 0;
     for (int i = rank - 1, padded = 0; i >= 0; i--) {
         const int axis = (i + turn) % rank;
-        if (constant >> axis & 1)
+        if (constant & 1u << axis % BK_MAX_RANK)
             continue;
         if (!plain && one_in(3) && padded++ == 0)
             span++;

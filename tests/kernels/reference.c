@@ -113,7 +113,7 @@ static void reduce(const bk_reduce *task) {
     }
 }
 
-static void scatter(const bk_scatter *task) {
+static void scatter_to_offsets(const bk_scatter *task) {
     const bk_region *target = &task->target;
     const bk_operand *base = &target->base;
     int64_t span = 1;
@@ -146,6 +146,25 @@ static void scatter(const bk_scatter *task) {
     free(carried_for);
 }
 
+static void scatter(bk_scatter task) {
+    const bk_ids *ids = &task.ids;
+    int64_t *offsets = calloc(task.target.rows, sizeof *offsets);
+    if (offsets == NULL)
+        abort();
+    if (task.target.offsets == NULL) {
+        const bk_step step = {.bounds = ids->bounds,
+                              .is_unsigned = ids->dtype == BK_UINT64,
+                              .length = ids->length,
+                              .stride = ids->stride};
+        for (int64_t row = 0; row < task.target.rows; row++)
+            offsets[row] = index_step(&step, bk_load(ids->dtype, ids->data, row).I, 0);
+        task.target.offsets = offsets;
+        task.target.lowest = bk_min(0, ids->length * ids->stride);
+    }
+    scatter_to_offsets(&task);
+    free(offsets);
+}
+
 static void pack(const bk_pack *task) {
     const bk_program *program = task->program;
     int64_t *list = task->selection, count = 0;
@@ -162,7 +181,7 @@ bool run_reference(const bk_task *task) {
     else if (task->kind == BK_REDUCE)
         reduce(&task->reduce);
     else if (task->kind == BK_SCATTER)
-        scatter(&task->scatter);
+        scatter(task->scatter);
     else
         pack(&task->pack);
     return bad_index;

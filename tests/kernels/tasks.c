@@ -41,10 +41,11 @@ static bk_task moved_task(bk_task task) {
         task.reduce.output = moved(task.reduce.output);
         task.reduce.begin = moved(task.reduce.begin);
         task.reduce.end = moved(task.reduce.end);
-    } else {
+    } else if (task.kind == BK_SCATTER) {
         task.scatter.target.base.data = moved(task.scatter.target.base.data);
         task.scatter.target.offsets = moved(task.scatter.target.offsets);
         task.scatter.values = moved(task.scatter.values);
+        task.scatter.ids.data = moved(task.scatter.ids.data);
     }
     return task;
 }
@@ -316,6 +317,13 @@ static void test_scatters(void **state) {
                     ? BK_MISSING
                     : below(skewed ? 1 + (distinct >> (1 + below(16))) : distinct) * stride;
 
+        if (one_in(2)) {
+            scatter->ids =
+                (bk_ids){offsets, random_dtype(BK_CLASS_I), below(BK_CLIP + 1), distinct, stride};
+            fill_indices(scatter->ids.dtype, offsets, rows, distinct);
+            target->offsets = NULL;
+        }
+
         const bk_class type = bk_dtype_class(scatter->dtype);
         if (scatter->combine != BK_SAME && type != BK_CLASS_I) { /* Exact in any order. */
             for (int64_t i = 0; i < rows * width; i++)
@@ -328,6 +336,71 @@ static void test_scatters(void **state) {
     }
 }
 
+/* Enough rows for atomics and for threads, into targets either side of each size that matters. */
+static void test_bulk_sums(void **state) {
+    static const int64_t lengths[] = {0, 1, 16, 1000, 4096, 4097, 500000, 8500000, 12000000};
+    static const bk_dtype dtypes[] = {BK_FLOAT32, BK_FLOAT32, BK_INT32, BK_FLOAT64, BK_UINT64};
+    (void)state;
+    for (seed = first_seed; seed < first_seed + COUNT(lengths) * COUNT(dtypes); seed++) {
+        start_trial(seed);
+        const int64_t length = lengths[seed % COUNT(lengths)], rows = 300000 + below(2000);
+        const bk_dtype dtype = dtypes[seed % COUNT(dtypes)];
+        const bk_class type = bk_dtype_class(dtype);
+        const bk_op add = type == BK_CLASS_I ? BK_ADD_I : type == BK_CLASS_F ? BK_ADD_F : BK_ADD_D;
+        const float unit = seed % COUNT(dtypes) == 0 ? 0x1p-149f : 1; /* Sums are exact. */
+        int64_t *ids = random_elements(BK_INT64, rows);
+        void *values = random_elements(dtype, rows);
+        const int64_t style = below(3);
+        fill_indices(BK_INT64, ids, rows, length);
+        for (int64_t i = 0; i < rows; i++) {
+            const int64_t whole = below(9) - 3;
+            bk_store(dtype, values, i,
+                     type == BK_CLASS_I   ? (bk_cell){.I = whole}
+                     : type == BK_CLASS_F ? (bk_cell){.F = (float)whole * unit}
+                                          : (bk_cell){.D = (double)whole});
+            if (style > 0) /* Skewed, or in runs. */
+                ids[i] = style == 1 ? ids[i] >> below(24) : i / 100 * 4099 % (length + 1);
+        }
+        const comparison how = {dtype, arena_used, 0, false};
+        void *target = random_elements(dtype, length);
+        memset(target, 0, length * bk_dtype_size(dtype));
+        check((bk_task){.kind = BK_SCATTER,
+                        .scatter = {.target = {{target, dtype, {0}}, .rows = rows},
+                                    .values = values,
+                                    .dtype = dtype,
+                                    .row_stride = !one_in(5),
+                                    .update = {1, {add}},
+                                    .combine = add,
+                                    .ids = {ids, BK_INT64, one_in(2) ? BK_RAISE : BK_SKIP, length,
+                                            1}}},
+              how);
+    }
+}
+
+static void check_unpack(const void *selection, int64_t points, const int64_t *list,
+                         int64_t count) {
+    bk_unpack task = {selection, points, below(3), .from_stride = !one_in(3)};
+    const bk_dtype dtype = task.mode == BK_POSITIONS ? BK_INT64 : (bk_dtype)below(BK_DTYPE_COUNT);
+    const int64_t size = task.size = bk_dtype_size(dtype);
+    const char *from = random_elements(dtype, points);
+    char *to = random_elements(dtype, points), *got = random_elements(dtype, points);
+    task.from = moved(from);
+    task.to = moved(to);
+    copy(remote, arena, arena_used);
+    run((bk_task){.kind = BK_UNPACK, .unpack = task});
+    copy(got, task.to, points * size);
+    assert_false(finish());
+    for (int64_t j = 0; j < count; j++) {
+        if (task.mode == BK_EXPAND)
+            memcpy(to + list[j] * size, from + j * task.from_stride * size, size);
+        else
+            memcpy(to + j * size,
+                   task.mode == BK_COMPRESS ? from + list[j] * size : (const char *)&list[j], size);
+    }
+    if (memcmp(got, to, points * size) != 0)
+        fail_msg("seed %" PRId64 ": unpacked wrongly in mode %d", seed, task.mode);
+}
+
 static void test_selections(void **state) {
     EACH_TRIAL {
         bk_program program = random_program();
@@ -337,24 +410,15 @@ static void test_selections(void **state) {
         const int64_t points = bk_points(program.shape, 0, program.rank);
         copy(remote, arena, arena_used);
         void *selection = scratch(bk_selection_size(points));
-        int64_t *expected = random_elements(BK_INT64, points + 2), count;
+        int64_t *expected = random_elements(BK_INT64, points + 1), count;
         run((bk_task){.kind = BK_PACK, .pack = {moved_program(&program), selection}});
         copy(&count, selection, sizeof count);
         const bool bad = run_reference(&(bk_task){.kind = BK_PACK, .pack = {&program, expected}});
         if (finish() != bad || count != expected[0])
             fail_msg("seed %" PRId64 ": selected %" PRId64 ", not %" PRId64, seed, count,
                      expected[0]);
-        if (count > 0) {
-            const int64_t size = (count + 1) * 8; /* With one more, that must stay as it is. */
-            int64_t *got = random_elements(BK_INT64, count + 1);
-            got[count] = expected[count + 1];
-            copy(moved(got), got, size);
-            run((bk_task){.kind = BK_UNPACK, .unpack = {selection, points, .to = moved(got)}});
-            copy(got, moved(got), size);
-            assert_false(finish());
-            if (memcmp(got, expected + 1, size) != 0)
-                fail_msg("seed %" PRId64 ": wrong positions", seed);
-        }
+        if (count > 0)
+            check_unpack(selection, points, expected + 1, count);
         bk_scratch_free(device, selection);
     }
 }
@@ -374,10 +438,10 @@ int main(int argc, char **argv) {
     if (argc > 3)
         cmocka_set_test_filter(argv[3]);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_every_op),       cmocka_unit_test(test_maps),
-        cmocka_unit_test(test_rows),           cmocka_unit_test(test_reductions),
-        cmocka_unit_test(test_scatters),       cmocka_unit_test(test_selections),
-        cmocka_unit_test(test_transpositions),
+        cmocka_unit_test(test_every_op),  cmocka_unit_test(test_maps),
+        cmocka_unit_test(test_rows),      cmocka_unit_test(test_reductions),
+        cmocka_unit_test(test_scatters),  cmocka_unit_test(test_selections),
+        cmocka_unit_test(test_bulk_sums), cmocka_unit_test(test_transpositions),
     };
     return cmocka_run_group_tests(tests, set_up, close_device);
 }

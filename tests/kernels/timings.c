@@ -1,7 +1,7 @@
 /* Times the main shapes of work on a back end alone, from bk_run to the end of bk_wait. It is for
  * tuning, and checks no result.
  *
- * Usage: [LOG2_ELEMENTS] */
+ * Usage: [LOG2_ELEMENTS [THREADS]] */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -32,7 +32,7 @@ static void report(const char *name, bk_task task) {
     for (int i = 0; i < count; i++)
         times[i] = time_once(task);
     qsort(times, count, sizeof *times, compare);
-    printf("%-36s %10.1f %10.1f\n", name, first, times[count / 2]);
+    printf("%-40s %10.1f %10.1f\n", name, first, times[count / 2]);
     fflush(stdout);
 }
 
@@ -101,6 +101,9 @@ static void time_gathers(void) {
     fill_random(ids, BK_INT64, rows, rows);
     p = gather((bk_program){.rank = 2, .shape = {rows, ROW}}, list, ROW, 1);
     report("rows", map_task(&p, (bk_operand){y, BK_FLOAT32, {ROW, 1}}));
+    const bk_program odd =
+        gather((bk_program){.rank = 2, .shape = {rows, ROW - 1}}, list, ROW - 1, 1);
+    report("rows of odd width", map_task(&odd, (bk_operand){y, BK_FLOAT32, {ROW - 1, 1}}));
     add_apply(&p, BK_ADD_F, p.value, p.value);
     report("rows, doubled", map_task(&p, (bk_operand){y, BK_FLOAT32, {ROW, 1}}));
 
@@ -139,25 +142,54 @@ static void time_sums(void) {
     }
 }
 
+/* Roughly Zipf's law, with the frequent ids anywhere; or else ascending. */
+static void arrange_ids(bool skewed, int64_t length) {
+    bk_program p = {.rank = 1, .shape = {n / 4}};
+    if (skewed) {
+        int u = add_load(&p, (bk_operand){x, BK_FLOAT32, {1}}, BK_NONE);
+        u = add_apply(&p, BK_POW_F, u, add_float(&p, -5));
+        u = add_apply(&p, BK_F_TO_D, u, u);
+        u = add_with_integer(&p, BK_MUL_I, add_apply(&p, BK_D_TO_INT64, u, u), 2654435761);
+        add_with_integer(&p, BK_MOD_U, u, length);
+    } else {
+        const int u =
+            add_with_integer(&p, BK_MUL_I, add_position(&p, (bk_operand){.stride = {1}}), length);
+        add_with_integer(&p, BK_FLOORDIV_U, u, n / 4);
+    }
+    run(map_task(&p, (bk_operand){ids, BK_INT64, {1}}));
+}
+
 static void time_scatters(void) {
-    bk_task task = {
-        .kind = BK_SCATTER,
-        .scatter = {
-            .target = {{y, BK_FLOAT32, {0}}, .rows = n / 4, .offsets = ids, .highest = n - 1},
-            .values = x,
-            .dtype = BK_FLOAT32,
-            .row_stride = 1}};
-    bk_scatter *scatter = &task.scatter;
-    fill_random(ids, BK_INT64, n / 4, n);
-    report("x[i] = v, n/4", task);
-    scatter->update = (bk_chain){1, {BK_ADD_F}};
-    scatter->combine = BK_ADD_F;
-    for (int64_t bins = n; bins >= 16; bins /= 256) {
+    static const char *const orders[] = {"random", "Zipf", "sorted"};
+    const int64_t lengths[] = {n, n, 1 << 20, 4096, 16};
+    for (int i = 0; i < COUNT(lengths); i++) {
+        for (int order = 0; order < COUNT(orders); order++) {
+            char name[64];
+            snprintf(name, sizeof name, "%s, n/4 %s into %lld", i ? "add.at" : "x[i] = v",
+                     orders[order], (long long)lengths[i]);
+            if (order == 0)
+                fill_random(ids, BK_INT64, n / 4, lengths[i]);
+            else
+                arrange_ids(order == 1, lengths[i]);
+            finish();
+            report(name, (bk_task){.kind = BK_SCATTER,
+                                   .scatter = {.target = {{y, BK_FLOAT32, {0}}, .rows = n / 4},
+                                               .values = x,
+                                               .dtype = BK_FLOAT32,
+                                               .row_stride = 1,
+                                               .update = {i > 0, {BK_ADD_F}},
+                                               .combine = i > 0 ? BK_ADD_F : BK_SAME,
+                                               .ids = {ids, BK_INT64, BK_RAISE, lengths[i], 1}}});
+        }
+    }
+}
+
+static void time_unpacks(const void *selection, const char *share) {
+    static const char *const modes[] = {"positions", "compress", "expand"};
+    for (int mode = 0; mode < COUNT(modes); mode++) {
         char name[64];
-        snprintf(name, sizeof name, "add.at, n/4 into %lld", (long long)bins);
-        fill_random(ids, BK_INT64, n / 4, bins);
-        scatter->target.highest = bins - 1;
-        report(name, task);
+        snprintf(name, sizeof name, "%s, %s", modes[mode], share);
+        report(name, (bk_task){.kind = BK_UNPACK, .unpack = {selection, n, mode, out, x, 4, 1}});
     }
 }
 
@@ -167,17 +199,19 @@ static void time_selections(void) {
     fill_random(y, BK_BOOL, n, 2);
     add_load(&p, (bk_operand){y, BK_BOOL, {1}}, BK_NONE);
     report("pack a mask", (bk_task){.kind = BK_PACK, .pack = {&p, selection}});
-    const bk_task unpack = {.kind = BK_UNPACK, .unpack = {selection, n, .to = out}};
-    report("unpack 50%", unpack);
+    time_unpacks(selection, "50%");
     p = load_floats(1, n, 0, 1, 0);
     add_apply(&p, BK_LT_F, 0, add_float(&p, 0.01f));
     report("pack x < 0.01", (bk_task){.kind = BK_PACK, .pack = {&p, selection}});
-    report("unpack 1%", unpack);
+    time_unpacks(selection, "1%");
 }
 
 int main(int argc, char **argv) {
-    if (open_device(NULL) != 0)
+    const int threads = argc > 2 ? (int)strtol(argv[2], NULL, 10) : 0;
+    if (bk_open(&(bk_options){.threads = threads, .counters = &counters}, &device) != BK_OK) {
+        fprintf(stderr, "%s\n", bk_error());
         return 1;
+    }
     n = (int64_t)1 << (argc > 1 ? bk_max(20, strtol(argv[1], NULL, 10)) : on_gpu() ? 28 : 24);
     x = scratch(n * 4);
     y = scratch(n * 4);
@@ -185,7 +219,7 @@ int main(int argc, char **argv) {
     out = scratch(n * 8);
     fill_random(x, BK_FLOAT32, n, 0);
     finish();
-    printf("%-36s %10s %10s\n", "microseconds", "first", "median");
+    printf("%-40s %10s %10s\n", "microseconds", "first", "median");
     time_lookups();
     time_maps();
     time_gathers();
