@@ -104,7 +104,7 @@ def test_closing_frees_every_descriptor(shared_daemon):
 
 
 @pytest.mark.cpu_only
-def test_a_lost_daemon_is_an_error_and_the_next_call_reconnects(start_daemon, tmp_path):
+def test_a_lost_daemon_is_an_error_until_another_is_there(start_daemon, tmp_path):
     first, second = start_daemon(), start_daemon()
     link = tmp_path / "socket"
     link.symlink_to(first.socket)
@@ -114,12 +114,12 @@ def test_a_lost_daemon_is_an_error_and_the_next_call_reconnects(start_daemon, tm
             async with bulkhead.connect_async(link) as other:
                 assert db.query("1") == await other.query("1")
                 first.kill()
-                link.unlink()
-                link.symlink_to(second.socket)
                 with pytest.raises(ConnectionError):
                     db.query("1")
                 with pytest.raises(ConnectionError):
                     await other.query("1")
+                link.unlink()
+                link.symlink_to(second.socket)
                 assert db.query("2") == await other.query("2") == 2
 
     asyncio.run(scenario())
