@@ -82,7 +82,11 @@ static const bq_block *unlisted(const bq_node *node) {
 }
 
 /* Likewise, if a tree of offsets picks single elements of a dense array at those positions. */
-static const bq_block *unlisted_offsets(const bq_node *offsets, const bq_shape *shape) {
+static const bq_block *unlisted_offsets(const bq_node *rows, const bq_node *offsets) {
+    const bq_shape *shape = &rows->shape;
+    for (int d = 0; d < shape->rank; d++)
+        if (shape->dims[d] > 1 && rows->stride[d] != 0)
+            return NULL;
     if (offsets == NULL || offsets->kind != BK_INDEX || offsets->in[1] != NULL ||
         offsets->step.stride != 1 || bq_size(&offsets->in[0]->shape) != bq_size(shape))
         return NULL;
@@ -98,12 +102,11 @@ static bool unpack_directly(bq_state *s, const bq_node *view, bq_node *offsets, 
     if (offsets != NULL) {
         unpack.mode = BK_EXPAND;
         if (!unpack.from_stride || bq_is_dense(value))
-            positions = unlisted_offsets(offsets, &view->shape);
+            positions = unlisted_offsets(view, offsets);
     } else if (bq_is_dense(view) && bq_size(&view->shape) == bq_size(&value->shape) &&
                value->kind == BK_LOAD) {
         unpack.mode = bq_is_view(value) ? BK_POSITIONS : BK_COMPRESS;
-        positions =
-            bq_is_view(value) ? unlisted(value) : unlisted_offsets(value->in[0], &view->shape);
+        positions = bq_is_view(value) ? unlisted(value) : unlisted_offsets(value, value->in[0]);
     }
     if (positions == NULL)
         return false;
