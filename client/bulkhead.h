@@ -170,6 +170,27 @@ BH_API bh_status bh_set_timeout(bh_query *query, uint64_t microseconds);
  * One that does not fit arrives in the result's own memory. A size of 0 unsets the range. */
 BH_API bh_status bh_set_output(bh_query *query, void *data, size_t size);
 
+/* ---- Kernels ----
+ *
+ * A kernel is a query whose text is CUDA C. Only an operator may send one. Bind one argument for
+ * each parameter: they are passed in the order first bound, and their names are only for messages.
+ * An array is a read-only pointer, and is always copied unless it is stored. An untyped scalar is a
+ * bool, an int64, a uint64, a float64 or a complex128. Bounds and an output range do not apply.
+ *
+ * Source that does not compile fails with BH_ERR_SYNTAX, and all that the compiler said. */
+
+/* entry names a __global__ function, such as "scale" or "scale<float>". */
+BH_API bh_status bh_kernel_new(const char *source, const char *entry, bh_query **out);
+
+/* The default is one block of one thread. shared_size is bytes of dynamic shared memory. */
+BH_API bh_status bh_set_launch(bh_query *kernel, const uint32_t grid[3], const uint32_t block[3],
+                               uint32_t shared_size);
+
+/* New zeroed memory for the kernel to write. Once the kernel has succeeded, it replaces the array
+ * called stored, or is the next array of the result if stored is NULL. */
+BH_API bh_status bh_bind_output(bh_query *kernel, const char *name, bh_dtype dtype, int rank,
+                                const int64_t *shape, const char *stored);
+
 /* ---- Requests ----
  *
  * Each of these gives the caller a result to free, even on failure. *out is NULL only if there was
@@ -186,16 +207,21 @@ BH_API bh_status bh_send(bh_conn *conn, const bh_query *query, bh_result **out);
  * name is not NULL it has that one alone, or none. */
 BH_API bh_status bh_send_list(bh_conn *conn, const char *name, bh_result **out);
 
-/* These two answer with bh_result_json. A drill faults the serving worker, and finishes once
- * another is serving. */
+/* These answer with bh_result_json, and all but the status are for operators. A drill faults the
+ * serving worker or the sandbox, and finishes once another has taken its place. The crash reports
+ * are listed if id is NULL, and otherwise that one is read. */
 BH_API bh_status bh_send_status(bh_conn *conn, bh_result **out);
 BH_API bh_status bh_send_drill(bh_conn *conn, bh_result **out);
+BH_API bh_status bh_send_sandbox_drill(bh_conn *conn, bh_result **out);
+BH_API bh_status bh_send_crashes(bh_conn *conn, const char *id, bh_result **out);
 
 /* The same, waiting through any signal until the result has finished. They return its status. */
 BH_API bh_status bh_run(bh_conn *conn, const bh_query *query, bh_result **out);
 BH_API bh_status bh_run_list(bh_conn *conn, const char *name, bh_result **out);
 BH_API bh_status bh_run_status(bh_conn *conn, bh_result **out);
 BH_API bh_status bh_run_drill(bh_conn *conn, bh_result **out);
+BH_API bh_status bh_run_sandbox_drill(bh_conn *conn, bh_result **out);
+BH_API bh_status bh_run_crashes(bh_conn *conn, const char *id, bh_result **out);
 
 /* Waits for result to finish, collects it and returns its status. Returns BH_PENDING if timeout_ms
  * passes or a signal handler interrupts its sleep; the request goes on, and can be waited for
@@ -231,6 +257,9 @@ BH_API const char *bh_result_error_name(const bh_result *result);
 BH_API const char *bh_result_error(const bh_result *result);
 BH_API bh_outcome bh_result_outcome(const bh_result *result);
 
+/* The id of the crash report, if the request failed after it faulted or hung a worker. Or NULL. */
+BH_API const char *bh_result_report(const bh_result *result);
+
 /* A pointer of the caller's, to tell results apart as they are collected. */
 BH_API void bh_result_set_context(bh_result *result, void *context);
 BH_API void *bh_result_context(const bh_result *result);
@@ -243,7 +272,7 @@ BH_API const bh_array *bh_result_array(const bh_result *result, size_t index);
  * may nest, and in one "n" is None. */
 BH_API const char *bh_result_structure(const bh_result *result);
 
-/* The JSON object that answers a status or a drill. Otherwise NULL. */
+/* The JSON object that answers a status, a drill or a request for crashes. Otherwise NULL. */
 BH_API const char *bh_result_json(const bh_result *result);
 
 BH_API bh_dtype bh_array_dtype(const bh_array *array);

@@ -16,7 +16,8 @@
 enum {
     AF_MAX_RANK = 64,
     AF_MAX_HEADER = 8 << 20, /* Bytes in a .npy or .safetensors header. */
-    AF_READ_UNIT = 16,       /* The size of the largest dtype. */
+    AF_MAX_NPY_HEADER = 256 + AF_MAX_RANK * sizeof "9223372036854775807, ", /* As we write it. */
+    AF_READ_UNIT = 16, /* The size of the largest dtype. */
 };
 
 typedef struct {

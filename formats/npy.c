@@ -143,7 +143,7 @@ bool af_write_npy(int fd, const af_array *array, const void *data, af_error *err
     if (type->size == 0)
         return af_fail(error, AF_UNSUPPORTED, "dtype %d has no .npy form", (int)array->dtype);
 
-    char header[256 + AF_MAX_RANK * sizeof "9223372036854775807, "];
+    char header[AF_MAX_NPY_HEADER];
     char *at = stpcpy(header, npy_magic);
     memcpy(at, (char[]){1, 0}, 2);
     at = header + PREFIX_SIZE;

@@ -7,6 +7,7 @@
 #define BULKHEAD_CLIENT_CLI_CLI_H
 
 #include <json.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 
@@ -19,10 +20,10 @@ enum { MAX_OUTPUTS = 64, SHAPE_TEXT_SIZE = 24 * AF_MAX_RANK, SIZE_TEXT_SIZE = 32
 typedef struct {
     char **words;
     int count;
-    const char *as, *bounds, *device, *table, *timeout;
+    const char *as, *bounds, *device, *table, *timeout, *grid, *block, *shared;
     const char *outputs[MAX_OUTPUTS];
     size_t output_count;
-    bool json;
+    bool json, sandbox;
 } invocation;
 
 /* An array in memory, in C order. Its holder frees data. */
@@ -42,8 +43,20 @@ bool command_run(const invocation *call);
 bool command_list(const invocation *call);
 bool command_status(const invocation *call);
 bool command_drill(const invocation *call);
+bool command_kernel(const invocation *call);
+bool command_crashes(const invocation *call);
+bool command_replay(const invocation *call);
 bool command_demo(const invocation *call);
 bool command_shell(void);
+
+/* run.c. In each, the caller frees *storage after the request. */
+typedef bool binder(bh_query *query, char *const *words, int index, void **storage);
+bool bind_file(bh_query *query, const char *name, const char *path, void **storage);
+/* Binds each word from `first` on, sends the query, and delivers its result. Frees the query. */
+bool run_query(const invocation *call, bh_query *query, int first, binder *bind);
+
+/* private.c. The path of a program that lies beside this one. */
+bool find_program(char path[PATH_MAX], const char *name);
 
 /* session.c */
 extern volatile sig_atomic_t interrupted; /* The signal that asked us to stop, or 0. */
@@ -57,6 +70,7 @@ bool await(bh_result *result);
 bool succeed(bh_result *result);
 /* Sends a status or a drill. The caller frees the answer with json_object_put. */
 json_object *ask(bh_status (*send)(bh_conn *, bh_result **));
+json_object *answer_of(bh_result *result); /* The same, of one that was sent. Frees it. */
 double seconds_now(void);
 
 /* text.c */
@@ -64,6 +78,7 @@ void *must(void *allocated); /* Exits if it is NULL. */
 /* Writes text with its control characters escaped, or only measures it if to is NULL. Returns the
  * columns that it takes. */
 int put_text(FILE *to, const char *text);
+void put_lines(FILE *to, const char *text); /* Keeps line ends and tabs, and ends the last line. */
 void put_padded(const char *text, int columns);
 /* Prints "name: message" as an error. Returns false. */
 __attribute__((format(printf, 2, 3))) bool report(const char *name, const char *format, ...);
@@ -126,5 +141,8 @@ void real_text(char text[SIZE_TEXT_SIZE], double value, bh_dtype dtype); /* As P
 void print_result(const bh_result *result);
 void print_result_json(const bh_result *result);
 void print_drill(json_object *drill);
+void print_json(json_object *value);
+void print_table(json_object *rows, int indent); /* Of at least one object. */
+void print_object(json_object *object, int indent);
 
 #endif

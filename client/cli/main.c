@@ -11,7 +11,22 @@
 
 enum { EXIT_USAGE = 2 };
 
-typedef enum { SOCKET, HELP, VERSION, AS, BOUNDS, DEVICE, JSON, OUTPUT, TABLE, TIMEOUT } option;
+typedef enum {
+    SOCKET,
+    HELP,
+    VERSION,
+    AS,
+    BOUNDS,
+    DEVICE,
+    JSON,
+    OUTPUT,
+    TABLE,
+    TIMEOUT,
+    GRID,
+    BLOCK,
+    SHARED,
+    SANDBOX
+} option;
 
 static const struct {
     const char *name, *alias;
@@ -22,6 +37,8 @@ static const struct {
     [BOUNDS] = {"--bounds", NULL, true},    [DEVICE] = {"--device", NULL, true},
     [JSON] = {"--json", NULL, false},       [OUTPUT] = {"--output", "-o", true},
     [TABLE] = {"--table", NULL, true},      [TIMEOUT] = {"--timeout", NULL, true},
+    [GRID] = {"--grid", NULL, true},        [BLOCK] = {"--block", NULL, true},
+    [SHARED] = {"--shared", NULL, true},    [SANDBOX] = {"--sandbox", NULL, false},
 };
 
 enum { OPTION_COUNT = sizeof options / sizeof options[0] };
@@ -29,26 +46,39 @@ enum { OPTION_COUNT = sizeof options / sizeof options[0] };
 static const struct command {
     const char *name, *usage, *summary;
     bool (*run)(const invocation *);
-    int most_words; /* A command that takes any needs one. */
+    int least_words, most_words;
     unsigned options;
     bool in_shell;
 } commands[] = {
     {"load", " FILE... [--as NAME]", "Store the arrays of .npy, .npz and .safetensors files.",
-     command_load, INT_MAX, 1 << SOCKET | 1 << AS, true},
+     command_load, 1, INT_MAX, 1 << SOCKET | 1 << AS, true},
     {"run",
      " TEXT [NAME=LITERAL | NAME=@FILE.npy]... [-o FILE.npy] [--json]\n"
      "      [--bounds raise|wrap|skip] [--timeout SECONDS]",
      "Run NumPy statements, such as 'emb[ids]' ids=[3,1,4]. Put an odd name in `backquotes`.",
-     command_run, INT_MAX, 1 << SOCKET | 1 << OUTPUT | 1 << JSON | 1 << BOUNDS | 1 << TIMEOUT,
+     command_run, 1, INT_MAX, 1 << SOCKET | 1 << OUTPUT | 1 << JSON | 1 << BOUNDS | 1 << TIMEOUT,
      true},
-    {"list", " [--json]", "List the stored arrays.", command_list, 0, 1 << SOCKET | 1 << JSON,
+    {"list", " [--json]", "List the stored arrays.", command_list, 0, 0, 1 << SOCKET | 1 << JSON,
      true},
-    {"status", " [--json]", "Show the workers and the counters.", command_status, 0,
+    {"status", " [--json]", "Show the workers and the counters.", command_status, 0, 0,
      1 << SOCKET | 1 << JSON, true},
-    {"drill", " [--json]", "Fault the serving worker, and report the pause.", command_drill, 0,
-     1 << SOCKET | 1 << JSON, true},
+    {"kernel",
+     " FILE.cu ENTRY [ARGUMENT]... [--grid X[,Y,Z]] [--block X[,Y,Z]] [--shared BYTES]\n"
+     "      [-o FILE.npy] [--json] [--timeout SECONDS]",
+     "Run CUDA C in the sandbox, on NAME, @FILE.npy, int32:5 or out:float32:3x4[:NAME].",
+     command_kernel, 2, INT_MAX,
+     1 << SOCKET | 1 << OUTPUT | 1 << JSON | 1 << TIMEOUT | 1 << GRID | 1 << BLOCK | 1 << SHARED,
+     true},
+    {"drill", " [--sandbox] [--json]",
+     "Fault the serving worker or the sandbox, and report the pause.", command_drill, 0, 0,
+     1 << SOCKET | 1 << JSON | 1 << SANDBOX, true},
+    {"crashes", " [REPORT] [--json]", "List the crash reports, or show one by its id or path.",
+     command_crashes, 0, 1, 1 << SOCKET | 1 << JSON, true},
+    {"replay", " REPORT [--device cpu|cuda|cuda:N]",
+     "Run a crash report again in one process, as under a debugger.", command_replay, 1, 1,
+     1 << SOCKET | 1 << DEVICE, false},
     {"demo", " [--table FILE] [--device auto|cpu|cuda|cuda:N]",
-     "Watch a private daemon survive bad requests and faults.", command_demo, 0,
+     "Watch a private daemon survive bad requests and faults.", command_demo, 0, 0,
      1 << TABLE | 1 << DEVICE, false},
     {0},
 };
@@ -122,7 +152,7 @@ static const struct command *find_command(const invocation *call, bool in_shell)
     if (found->name == NULL || (in_shell && !found->in_shell))
         report("bulkhead", "unknown command '%s': see %shelp", call->words[0],
                in_shell ? "." : "--");
-    else if (call->count - 1 > found->most_words || (found->most_words > 0 && call->count == 1))
+    else if (call->count - 1 > found->most_words || call->count - 1 < found->least_words)
         fprintf(stderr, "usage: %s%s%s\n", in_shell ? "." : "bulkhead ", found->name, found->usage);
     else
         return found;
@@ -156,6 +186,10 @@ int dispatch(int count, char **words, bool in_shell) {
     call.device = values[DEVICE];
     call.table = values[TABLE];
     call.timeout = values[TIMEOUT];
+    call.grid = values[GRID];
+    call.block = values[BLOCK];
+    call.shared = values[SHARED];
+    call.sandbox = values[SANDBOX] != NULL;
     call.json = values[JSON] != NULL;
     return command->run(&call) ? EXIT_SUCCESS : EXIT_FAILURE;
 }

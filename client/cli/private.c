@@ -15,13 +15,12 @@
 
 enum { START_SECONDS = 60, STOP_SECONDS = 10, POLL_US = 2000 };
 
-static bool find_daemon(char path[PATH_MAX]) {
-    static const char name[] = "/bulkheadd";
-    const ssize_t size = readlink("/proc/self/exe", path, PATH_MAX - sizeof name);
+bool find_program(char path[PATH_MAX], const char *name) {
+    const ssize_t size = readlink("/proc/self/exe", path, PATH_MAX - strlen(name) - 1);
     char *slash = size > 0 ? memrchr(path, '/', (size_t)size) : NULL;
     if (slash == NULL)
         return report_errno("/proc/self/exe");
-    memcpy(slash, name, sizeof name);
+    stpcpy(slash + 1, name);
     return true;
 }
 
@@ -88,7 +87,8 @@ static void show_log(const private_daemon *daemon) {
 bool private_start(private_daemon *daemon, const char *device) {
     char program[PATH_MAX];
     *daemon = (private_daemon){.lifeline = -1};
-    if (!find_daemon(program) || !make_directory(daemon) || !spawn(daemon, program, device))
+    if (!find_program(program, "bulkheadd") || !make_directory(daemon) ||
+        !spawn(daemon, program, device))
         return false;
     const double deadline = seconds_now() + START_SECONDS;
     while (!interrupted) {

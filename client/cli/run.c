@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool bind_file(bh_query *query, const char *name, const char *path, void **storage) {
+bool bind_file(bh_query *query, const char *name, const char *path, void **storage) {
     array_file file;
     host_array array;
     if (!file_open(&file, path))
@@ -75,19 +75,18 @@ static bool deliver(const invocation *call, const bh_result *result, output_file
     return true;
 }
 
-bool command_run(const invocation *call) {
-    char *const *arguments = call->words + 1;
-    const int count = call->count - 1;
+bool run_query(const invocation *call, bh_query *query, int first, binder *bind) {
+    char *const *arguments = call->words + first;
+    const int count = call->count - first;
     void **storage = must(calloc((size_t)call->count, sizeof *storage));
     output_file outputs[MAX_OUTPUTS];
     size_t opened = 0;
     bh_result *result = NULL;
 
-    bh_query *query = query_with_names(call->words[0], arguments, count);
     bool fine = query != NULL && (call->bounds == NULL || set_bounds(query, call->bounds)) &&
                 (call->timeout == NULL || set_timeout(query, call->timeout));
     for (int i = 0; fine && i < count; i++)
-        fine = bind_word(query, arguments, i, &storage[i]);
+        fine = bind(query, arguments, i, &storage[i]);
     for (; fine && opened < call->output_count; opened++)
         fine = output_open(&outputs[opened], call->outputs[opened]);
     fine = fine && !interrupted && connection() != NULL;
@@ -104,4 +103,9 @@ bool command_run(const invocation *call) {
         free(storage[i]);
     free(storage);
     return fine;
+}
+
+bool command_run(const invocation *call) {
+    bh_query *query = query_with_names(call->words[0], call->words + 1, call->count - 1);
+    return run_query(call, query, 1, bind_word);
 }

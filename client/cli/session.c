@@ -67,7 +67,12 @@ bool succeed(bh_result *result) {
     if (status == BH_OK)
         return true;
     lost |= status == BH_ERR_CONNECTION || status == BH_ERR_PROTOCOL;
-    report(bh_result_error_name(result), "%s", bh_result_error(result));
+    if (status == BH_ERR_SYNTAX && strchr(bh_result_error(result), '\n') != NULL) {
+        report(bh_result_error_name(result), "the kernel does not compile");
+        put_lines(stderr, bh_result_error(result));
+    } else {
+        report(bh_result_error_name(result), "%s", bh_result_error(result));
+    }
     if (bh_result_outcome(result) == BH_NOT_APPLIED)
         fputs("The request was not applied.\n", stderr);
     else if (bh_result_outcome(result) == BH_OUTCOME_UNKNOWN)
@@ -77,10 +82,14 @@ bool succeed(bh_result *result) {
 
 json_object *ask(bh_status (*send)(bh_conn *, bh_result **)) {
     bh_result *result = NULL;
-    json_object *answer = NULL;
     if (connection() == NULL)
         return NULL;
     send(conn, &result);
+    return answer_of(result);
+}
+
+json_object *answer_of(bh_result *result) {
+    json_object *answer = NULL;
     if (succeed(result)) {
         answer = json_tokener_parse(bh_result_json(result));
         if (!json_object_is_type(answer, json_type_object)) {

@@ -9,7 +9,7 @@
 
 enum { MAX_COLUMNS = 16, GAP = 2 };
 
-static void print_json(json_object *value) {
+void print_json(json_object *value) {
     puts(json_object_to_json_string_ext(value,
                                         JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE));
 }
@@ -19,7 +19,7 @@ static const char *text_of(json_object *value) {
 }
 
 /* Prints a list of objects, with the first one's keys as the columns. */
-static void print_table(json_object *rows, int indent) {
+void print_table(json_object *rows, int indent) {
     const size_t count = json_object_array_length(rows);
     const char *keys[MAX_COLUMNS];
     int widths[MAX_COLUMNS], columns = 0;
@@ -45,7 +45,7 @@ static void print_table(json_object *rows, int indent) {
     }
 }
 
-static void print_object(json_object *object, int indent) {
+void print_object(json_object *object, int indent) {
     json_object_iter each;
     int width = 0;
     json_object_object_foreachC(object, each) {
@@ -82,13 +82,15 @@ bool command_status(const invocation *call) {
 void print_drill(json_object *drill) {
     printf("Worker %d faulted: ", json_object_get_int(json_object_object_get(drill, "old_pid")));
     put_text(stdout, text_of(json_object_object_get(drill, "error")));
-    printf("\nWorker %d is serving, after a pause of %.1f ms.\n",
+    printf("\nWorker %d is %s, after a pause of %.1f ms.\n",
            json_object_get_int(json_object_object_get(drill, "new_pid")),
+           json_object_get_boolean(json_object_object_get(drill, "sandbox")) ? "the sandbox"
+                                                                             : "serving",
            json_object_get_double(json_object_object_get(drill, "pause_ms")));
 }
 
 bool command_drill(const invocation *call) {
-    json_object *drill = ask(bh_send_drill);
+    json_object *drill = ask(call->sandbox ? bh_send_sandbox_drill : bh_send_drill);
     if (drill == NULL)
         return false;
     (call->json ? print_json : print_drill)(drill);

@@ -39,6 +39,19 @@ int put_text(FILE *to, const char *text) {
     return columns;
 }
 
+void put_lines(FILE *to, const char *text) {
+    while (*text != '\0') {
+        const size_t size = strcspn(text, "\t\n");
+        char *piece = must(strndup(text, size));
+        if (size > 0 && piece[size - 1] == '\r' && text[size] == '\n')
+            piece[size - 1] = '\0';
+        put_text(to, piece);
+        free(piece);
+        fputc(text[size] == '\t' && text[size + 1] != '\0' ? '\t' : '\n', to);
+        text += size + (text[size] != '\0');
+    }
+}
+
 void put_padded(const char *text, int columns) {
     const int left = columns - put_text(stdout, text);
     printf("%*s", left > 0 ? left : 0, "");

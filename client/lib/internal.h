@@ -66,6 +66,8 @@ typedef struct {
 
 struct bh_query {
     char *text;
+    char *entry; /* NULL unless it is a kernel. */
+    uint32_t grid[3], block[3], shared_size;
     argument *arguments;
     size_t count;
     bh_bounds bounds;
@@ -108,7 +110,15 @@ struct bh_array {
     uint8_t *data;
 };
 
-typedef enum { REQUEST_QUERY, REQUEST_PIECE, REQUEST_LIST, REQUEST_STATUS, REQUEST_DRILL } request;
+typedef enum {
+    REQUEST_QUERY,
+    REQUEST_PIECE,
+    REQUEST_LIST,
+    REQUEST_STATUS,
+    REQUEST_DRILL,
+    REQUEST_SANDBOX_DRILL,
+    REQUEST_CRASHES
+} request;
 
 /* A request passes through these in order, except that it may return to CONTINUING. */
 typedef enum {
@@ -137,7 +147,7 @@ struct bh_result {
     bool resent;        /* An earlier daemon may have run it. */
     bool in_doubt;      /* Resent, and not yet known to be a read. */
 
-    bh_query query; /* A copy, in this struct's allocation. For a listing, text is the name. */
+    bh_query query; /* A copy, in this struct's allocation. text may be a name or an id. */
     transfer piece;
 
     failure failure;
@@ -145,7 +155,7 @@ struct bh_result {
     bh_array *arrays;
     size_t count;
     size_t fetch_array, fetch_offset; /* The next chunk to ask for. */
-    char *structure, *json;
+    char *structure, *json, *report;
 };
 
 typedef struct {

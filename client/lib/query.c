@@ -14,6 +14,18 @@ bh_status bh_query_new(const char *text, bh_query **out) {
     return query->text != NULL ? BH_OK : fail_memory(&query->failure);
 }
 
+bh_status bh_kernel_new(const char *source, const char *entry, bh_query **out) {
+    static const uint32_t one[3] = {1, 1, 1};
+    const bh_status status = bh_query_new(source, out);
+    if (status != BH_OK)
+        return status;
+    if (entry == NULL)
+        return fail(&(*out)->failure, BH_ERR_VALUE, "the entry of a kernel is NULL");
+    if (((*out)->entry = strdup(entry)) == NULL)
+        return fail_memory(&(*out)->failure);
+    return bh_set_launch(*out, one, one, 0);
+}
+
 void bh_query_free(bh_query *query) {
     if (query == NULL)
         return;
@@ -23,6 +35,7 @@ void bh_query_free(bh_query *query) {
     }
     free(query->arguments);
     free(query->text);
+    free(query->entry);
     failure_free(&query->failure);
     free(query);
 }
@@ -151,6 +164,30 @@ bh_status bh_bind_upload(bh_query *query, const char *name, bh_upload *upload) {
     return BH_OK;
 }
 
+bh_status bh_bind_output(bh_query *kernel, const char *name, bh_dtype dtype, int rank,
+                         const int64_t *shape, const char *stored) {
+    argument *to = rebind(kernel, name, BULKHEAD__ARGUMENT__VALUE_OUTPUT);
+    if (to == NULL || !layout_set(&to->layout, dtype, rank, shape, &kernel->failure) ||
+        stored == NULL)
+        return status_of(kernel);
+    if (stored[0] == '\0') /* On the wire it would mean none. */
+        return fail(&kernel->failure, BH_ERR_VALUE, "output '%s' has an empty name", name);
+    to->stored = strdup(stored);
+    return to->stored != NULL ? BH_OK : fail_memory(&kernel->failure);
+}
+
+bh_status bh_set_launch(bh_query *kernel, const uint32_t grid[3], const uint32_t block[3],
+                        uint32_t shared_size) {
+    if (status_of(kernel) != BH_OK)
+        return status_of(kernel);
+    if (kernel->entry == NULL || grid == NULL || block == NULL)
+        return fail(&kernel->failure, BH_ERR_VALUE, "a launch needs a kernel, a grid and a block");
+    memcpy(kernel->grid, grid, sizeof kernel->grid);
+    memcpy(kernel->block, block, sizeof kernel->block);
+    kernel->shared_size = shared_size;
+    return BH_OK;
+}
+
 bh_status bh_set_bounds(bh_query *query, bh_bounds bounds) {
     if (query != NULL && (unsigned)bounds > BH_BOUNDS_SKIP)
         return fail(&query->failure, BH_ERR_VALUE, "%d is not a bounds mode", (int)bounds);
@@ -166,7 +203,7 @@ bh_status bh_set_timeout(bh_query *query, uint64_t microseconds) {
 }
 
 bh_status bh_set_output(bh_query *query, void *data, size_t size) {
-    if (query != NULL)
+    if (query != NULL && query->entry == NULL)
         query->output = (transfer){.data = data, .size = size};
     return status_of(query);
 }

@@ -160,6 +160,7 @@ static bool take_answer(const exchange *with, const Bulkhead__Reply *reply, cons
     bh_result *result = with->result;
     switch (with->kind) {
     case BULKHEAD__REQUEST__KIND_QUERY:
+    case BULKHEAD__REQUEST__KIND_KERNEL:
         result->answered = true;
         return reply->kind_case == BULKHEAD__REPLY__KIND__NOT_SET ||
                (reply->kind_case == BULKHEAD__REPLY__KIND_RESULT &&
@@ -169,6 +170,7 @@ static bool take_answer(const exchange *with, const Bulkhead__Reply *reply, cons
                take_listing(result, reply->listing);
     case BULKHEAD__REQUEST__KIND_STATUS:
     case BULKHEAD__REQUEST__KIND_DRILL:
+    case BULKHEAD__REQUEST__KIND_CRASHES:
         if (reply->kind_case != BULKHEAD__REPLY__KIND_JSON)
             return false;
         if ((result->json = strdup(reply->json)) == NULL)
@@ -193,7 +195,9 @@ static bool take_answer(const exchange *with, const Bulkhead__Reply *reply, cons
 
 static void take_refusal(const exchange *with, const Bulkhead__Error *error) {
     take_error(&with->result->failure, error);
-    if (with->kind == BULKHEAD__REQUEST__KIND_QUERY)
+    if (with->result->report == NULL && error->report[0] != '\0')
+        with->result->report = strdup(error->report);
+    if (with->kind == BULKHEAD__REQUEST__KIND_QUERY || with->kind == BULKHEAD__REQUEST__KIND_KERNEL)
         with->result->outcome = (bh_outcome)error->outcome;
     if (with->upload != NULL)
         take_error(&with->upload->failure, error);

@@ -62,7 +62,8 @@ static char *copy_string(char **room, const char *string) {
 
 /* A queued request with a copy of query, which holds no references yet. */
 static bh_result *request_new(bh_conn *conn, request kind, const bh_query *query) {
-    size_t size = sizeof(bh_result) + query->count * sizeof(argument) + string_size(query->text);
+    size_t size = sizeof(bh_result) + query->count * sizeof(argument) + string_size(query->text) +
+                  string_size(query->entry);
     for (size_t i = 0; i < query->count; i++)
         size += string_size(query->arguments[i].name) + string_size(query->arguments[i].stored);
     bh_result *result = malloc(size);
@@ -79,6 +80,7 @@ static bh_result *request_new(bh_conn *conn, request kind, const bh_query *query
                           .query = *query,
                           .outcome = kind == REQUEST_QUERY ? BH_NOT_APPLIED : BH_NO_WRITE};
     result->query.text = copy_string(&strings, query->text);
+    result->query.entry = copy_string(&strings, query->entry);
     result->query.arguments = arguments;
     for (size_t i = 0; i < query->count; i++) {
         arguments[i] = query->arguments[i];
@@ -119,7 +121,8 @@ static void route(bh_result *result, argument *to, bh_upload *given, size_t *roo
         given->references++;
         return;
     }
-    if ((uintptr_t)bytes->data % bh_dtype_size(to->layout.dtype) == 0)
+    if (result->query.entry == NULL &&
+        (uintptr_t)bytes->data % bh_dtype_size(to->layout.dtype) == 0)
         bytes->buffer = buffer_find(result->conn, bytes->data, bytes->size);
     if (bytes->buffer != NULL)
         return;
@@ -180,6 +183,17 @@ bh_status bh_send_drill(bh_conn *conn, bh_result **out) {
     return submit(request_new(conn, REQUEST_DRILL, &(bh_query){0}), out);
 }
 
+bh_status bh_send_sandbox_drill(bh_conn *conn, bh_result **out) {
+    return submit(request_new(conn, REQUEST_SANDBOX_DRILL, &(bh_query){0}), out);
+}
+
+bh_status bh_send_crashes(bh_conn *conn, const char *id, bh_result **out) {
+    bh_result *result = request_new(conn, REQUEST_CRASHES, &(bh_query){.text = (char *)id});
+    if (result != NULL && id != NULL && id[0] == '\0') /* On the wire it would mean all. */
+        fail(&result->failure, BH_ERR_VALUE, "the id of a crash report is empty");
+    return submit(result, out);
+}
+
 static bh_status finish(bh_result *result) {
     bh_status status;
     do
@@ -210,6 +224,16 @@ bh_status bh_run_status(bh_conn *conn, bh_result **out) {
 
 bh_status bh_run_drill(bh_conn *conn, bh_result **out) {
     bh_send_drill(conn, out);
+    return finish(*out);
+}
+
+bh_status bh_run_sandbox_drill(bh_conn *conn, bh_result **out) {
+    bh_send_sandbox_drill(conn, out);
+    return finish(*out);
+}
+
+bh_status bh_run_crashes(bh_conn *conn, const char *id, bh_result **out) {
+    bh_send_crashes(conn, id, out);
     return finish(*out);
 }
 

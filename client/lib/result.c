@@ -9,6 +9,7 @@ void result_destroy(bh_result *result) {
     free(result->arrays);
     free(result->structure);
     free(result->json);
+    free(result->report);
     failure_free(&result->failure);
     free(result);
 }
@@ -44,6 +45,10 @@ bh_outcome bh_result_outcome(const bh_result *result) {
     if (result == NULL)
         return BH_NOT_APPLIED;
     return failed(result) ? result->outcome : BH_NO_WRITE;
+}
+
+const char *bh_result_report(const bh_result *result) {
+    return result != NULL && failed(result) ? result->report : NULL;
 }
 
 void bh_result_set_context(bh_result *result, void *context) {

@@ -16,6 +16,7 @@ typedef struct {
     Bulkhead__Array array;
     Bulkhead__Range range;
     Bulkhead__Complex complex_number;
+    Bulkhead__Output output;
     const void *payload;
 } wire_argument;
 
@@ -194,6 +195,14 @@ static void describe(argument *from, wire_argument *to, size_t *payload_size) {
         to->complex_number.imag = from->real[1];
         to->argument.complex_number = &to->complex_number;
         break;
+    case BULKHEAD__ARGUMENT__VALUE_OUTPUT:
+        bulkhead__output__init(&to->output);
+        to->output.dtype = (Bulkhead__Dtype)from->layout.dtype;
+        to->output.n_shape = (size_t)from->layout.rank;
+        to->output.shape = from->layout.shape;
+        to->output.stored = bytes_of(from->stored);
+        to->argument.output = &to->output;
+        break;
     default:
         describe_array(from, to, payload_size);
     }
@@ -207,14 +216,9 @@ static uint64_t time_left(const bh_result *result) {
     return left > 0 ? (uint64_t)left : 1;
 }
 
-static void put_query(bh_result *result, wire_argument *wires, Bulkhead__Argument **list) {
-    bh_query *query = &result->query;
-    const size_t count = query->count;
-    size_t payload_size = 0;
-    for (size_t i = 0; i < count; i++) {
-        describe(&query->arguments[i], &wires[i], &payload_size);
-        list[i] = &wires[i].argument;
-    }
+static uint64_t begin_statement(bh_result *result, Bulkhead__Argument **list, size_t payload_size,
+                                uint8_t **payload) {
+    const bh_query *query = &result->query;
     Bulkhead__Range output;
     Bulkhead__Query message = BULKHEAD__QUERY__INIT;
     message.text = bytes_of(query->text);
@@ -224,10 +228,39 @@ static void put_query(bh_result *result, wire_argument *wires, Bulkhead__Argumen
     message.timeout_us = time_left(result);
     message.resent = result->resent;
     message.output = range_of(&query->output, &output);
-
-    uint8_t *payload;
     const exchange with = {.kind = BULKHEAD__REQUEST__KIND_QUERY, .result = result};
-    result->id = begin(with, &message, payload_size, &payload);
+    return begin(with, &message, payload_size, payload);
+}
+
+static uint64_t begin_kernel(bh_result *result, Bulkhead__Argument **list, size_t payload_size,
+                             uint8_t **payload) {
+    bh_query *query = &result->query;
+    Bulkhead__Kernel message = BULKHEAD__KERNEL__INIT;
+    message.source = bytes_of(query->text);
+    message.entry = bytes_of(query->entry);
+    message.n_grid = message.n_block = 3;
+    message.grid = query->grid;
+    message.block = query->block;
+    message.shared_size = query->shared_size;
+    message.n_arguments = query->count;
+    message.arguments = list;
+    message.timeout_us = time_left(result);
+    message.resent = result->resent;
+    const exchange with = {.kind = BULKHEAD__REQUEST__KIND_KERNEL, .result = result};
+    return begin(with, &message, payload_size, payload);
+}
+
+static void put_query(bh_result *result, wire_argument *wires, Bulkhead__Argument **list) {
+    bh_query *query = &result->query;
+    const size_t count = query->count;
+    size_t payload_size = 0;
+    for (size_t i = 0; i < count; i++) {
+        describe(&query->arguments[i], &wires[i], &payload_size);
+        list[i] = &wires[i].argument;
+    }
+    uint8_t *payload;
+    result->id = (query->entry != NULL ? begin_kernel : begin_statement)(result, list, payload_size,
+                                                                         &payload);
     if (result->id == 0)
         return;
     result->outcome = BH_OUTCOME_UNKNOWN;
@@ -336,6 +369,18 @@ static bool step_list(bh_result *result) {
     return true;
 }
 
+static bool step_drill(bh_result *result) {
+    Bulkhead__Drill drill = BULKHEAD__DRILL__INIT;
+    drill.sandbox = result->kind == REQUEST_SANDBOX_DRILL;
+    return step_plain(result, BULKHEAD__REQUEST__KIND_DRILL, &drill);
+}
+
+static bool step_crashes(bh_result *result) {
+    Bulkhead__Crashes crashes = BULKHEAD__CRASHES__INIT;
+    crashes.id = bytes_of(result->query.text);
+    return step_plain(result, BULKHEAD__REQUEST__KIND_CRASHES, &crashes);
+}
+
 static bool step(bh_result *result) {
     switch (result->kind) {
     case REQUEST_QUERY:
@@ -351,8 +396,10 @@ static bool step(bh_result *result) {
         return step_plain(result, BULKHEAD__REQUEST__KIND_STATUS,
                           &(Bulkhead__Status)BULKHEAD__STATUS__INIT);
     case REQUEST_DRILL:
-        return step_plain(result, BULKHEAD__REQUEST__KIND_DRILL,
-                          &(Bulkhead__Drill)BULKHEAD__DRILL__INIT);
+    case REQUEST_SANDBOX_DRILL:
+        return step_drill(result);
+    case REQUEST_CRASHES:
+        return step_crashes(result);
     }
     return false;
 }

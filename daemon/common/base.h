@@ -4,6 +4,7 @@
 
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <xxhash.h>
 
@@ -29,6 +30,12 @@ static inline void *must_allocate(size_t size) {
     if (memory == NULL)
         abort();
     return memory;
+}
+
+/* A copy with a NUL added. */
+static inline void *must_copy(const void *data, size_t size) {
+    void *copy = must_allocate(size + 1);
+    return size > 0 ? memcpy(copy, data, size) : copy;
 }
 
 static inline int64_t round_up(int64_t size, int64_t unit) {

@@ -43,6 +43,7 @@ typedef struct {
     bk_counters counters;
     _Atomic uint64_t commands;     /* How many it has taken up. */
     _Atomic uint64_t began_ns;     /* When the latest ordinary job began. */
+    _Atomic uint64_t launched_ns;  /* When the user's kernel that is running began, or 0. */
     _Atomic uint64_t latest_quick; /* The sequence of the latest quick job begun. */
     _Atomic bool signalled;        /* It dies of a fault's signal, but another process sent it. */
     /* The latest ordinary job's sequence, above the count of its records: one word, so that they

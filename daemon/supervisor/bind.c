@@ -1,8 +1,17 @@
 /* Binding a query's names. Every argument is checked, used or not, before any lock is claimed. */
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "daemon/common/text.h"
 #include "daemon/supervisor/plan.h"
+
+/* A kernel's arguments are bound as a query's are. */
+static Bulkhead__Query query_of(const request *r) {
+    if (r->kind == &query_kind)
+        return *r->message->query;
+    return (Bulkhead__Query){.n_arguments = r->message->kernel->n_arguments,
+                             .arguments = r->message->kernel->arguments};
+}
 
 static const Bulkhead__Array *array_of(const Bulkhead__Argument *argument) {
     return argument->value_case == BULKHEAD__ARGUMENT__VALUE_ARRAY    ? argument->array
@@ -19,7 +28,7 @@ static bool same_name(ProtobufCBinaryData a, ProtobufCBinaryData b) {
     return a.len == b.len && memcmp(a.data, b.data, a.len) == 0;
 }
 
-static step check_name(request *r, ProtobufCBinaryData name, const char *what) {
+step check_name(request *r, ProtobufCBinaryData name, const char *what) {
     if (name.len > MAX_NAME_SIZE)
         return request_fail(r, CODE(LIMIT), "%s has %zu bytes; the limit is %d", what, name.len,
                             MAX_NAME_SIZE);
@@ -71,6 +80,10 @@ static step bind_array(request *r, const char *name, const Bulkhead__Array *give
     case BULKHEAD__ARRAY__PLACE_HANDLE:
         return bind_handle(r, name, given->handle, bound);
     case BULKHEAD__ARRAY__PLACE_SHARED:
+        if (r->kind == &kernel_kind)
+            return request_fail(
+                r, CODE(VALUE),
+                "argument '%s' is in a shared buffer, which the sandbox does not map", name);
         if (given->shared->size != size)
             return mismatch(r, name, given->shared->size, size);
         if ((bound->buffer = share_resolve(r, given->shared)) == NULL)
@@ -92,6 +105,25 @@ static step bind_array(request *r, const char *name, const Bulkhead__Array *give
     }
 }
 
+static step bind_output(request *r, const char *name, const Bulkhead__Output *asked,
+                        binding *bound) {
+    const plan *p = r->detail;
+    if (!p->is_kernel)
+        return request_fail(r, CODE(VALUE), "argument '%s' is an output, which only a kernel has",
+                            name);
+    if (!layout_read(r, asked->dtype, asked->n_shape, asked->shape, &bound->layout))
+        return STEP_OVER;
+    bound->output = true;
+    bound->written = asked->stored.len > 0;
+    bound->name = asked->stored;
+    bound->variable.kind = bound->written ? BQ_STORED : BQ_UPLOAD;
+    bound->variable.array = &bound->layout;
+    for (const binding *other = p->bindings; bound->written && other < bound; other++)
+        if (other->written && same_name(other->name, bound->name))
+            return request_fail(r, CODE(VALUE), "two outputs are to be stored under one name");
+    return bound->written ? check_name(r, bound->name, "an array's name") : STEP_ON;
+}
+
 static step bind_value(request *r, const char *name, const Bulkhead__Argument *argument,
                        binding *bound, uint64_t *payload_end) {
     bq_number *number = &bound->variable.number;
@@ -105,6 +137,8 @@ static step bind_value(request *r, const char *name, const Bulkhead__Argument *a
         bound->variable.kind = BQ_STORED;
         bound->name = argument->stored;
         return check_name(r, bound->name, "an array's name");
+    case BULKHEAD__ARGUMENT__VALUE_OUTPUT:
+        return bind_output(r, name, argument->output, bound);
     case BULKHEAD__ARGUMENT__VALUE_BOOLEAN:
         number->kind = BQ_BOOL;
         number->integer = argument->boolean != 0;
@@ -131,24 +165,43 @@ static step bind_value(request *r, const char *name, const Bulkhead__Argument *a
     }
 }
 
+const char *plan_label(const request *r, size_t variable, char label[MAX_NAME_SIZE + 1]) {
+    const plan *p = r->detail;
+    for (size_t i = 0; i < p->order.n_meanings; i++)
+        if (p->meanings[i] == variable)
+            return p->parsed->names[i].text;
+    const ProtobufCBinaryData name = query_of(r).arguments[variable]->name;
+    if (name.len > 0)
+        *(char *)mempcpy(label, name.data, name.len) = '\0';
+    else
+        snprintf(label, MAX_NAME_SIZE, "%zu", variable + 1);
+    return label;
+}
+
+static step check_argument_name(request *r, size_t index, const char *name) {
+    Bulkhead__Argument *const *arguments = r->message->query->arguments;
+    const char *refusal = bq_refuse_argument_name(name);
+    for (size_t j = 0; j < index; j++)
+        if (same_name(arguments[index]->name, arguments[j]->name))
+            refusal = "another has that name";
+    return refusal == NULL ? STEP_ON
+                           : request_fail(r, CODE(VALUE), "an argument cannot be called '%s': %s",
+                                          name, refusal);
+}
+
 /* The arguments are the first bindings, in their order. */
 static step bind_arguments(request *r, plan *p) {
-    const Bulkhead__Query *query = r->message->query;
+    const Bulkhead__Query query = query_of(r);
     uint64_t payload_end = 0;
-    for (size_t i = 0; i < query->n_arguments; i++) {
-        const Bulkhead__Argument *argument = query->arguments[i];
+    for (size_t i = 0; i < query.n_arguments; i++) {
+        const Bulkhead__Argument *argument = query.arguments[i];
         char name[MAX_NAME_SIZE + 1];
-        if (check_name(r, argument->name, "an argument's name") == STEP_OVER)
+        if ((!p->is_kernel || argument->name.len > 0) &&
+            check_name(r, argument->name, "an argument's name") == STEP_OVER)
             return STEP_OVER;
-        *(char *)mempcpy(name, argument->name.data, argument->name.len) = '\0';
-        const char *refusal = bq_refuse_argument_name(name);
-        for (size_t j = 0; j < i; j++)
-            if (same_name(argument->name, query->arguments[j]->name))
-                refusal = "another has that name";
-        if (refusal != NULL)
-            return request_fail(r, CODE(VALUE), "an argument cannot be called '%s': %s", name,
-                                refusal);
-        if (bind_value(r, name, argument, &p->bindings[p->count++], &payload_end) == STEP_OVER)
+        plan_label(r, i, name);
+        if ((!p->is_kernel && check_argument_name(r, i, name) == STEP_OVER) ||
+            bind_value(r, name, argument, &p->bindings[p->count++], &payload_end) == STEP_OVER)
             return STEP_OVER;
     }
     if (payload_end != r->payload_size)
@@ -198,16 +251,32 @@ static step bind_names(request *r, plan *p) {
     return STEP_ON;
 }
 
+static step check_arguments(request *r) {
+    const Bulkhead__Query query = query_of(r);
+    if (query.n_arguments > MAX_ARGUMENTS)
+        return request_fail(r, CODE(LIMIT), "the query has %zu arguments; the limit is %d",
+                            query.n_arguments, MAX_ARGUMENTS);
+    /* Handles have no locks, so their uploads and fetches must be over. */
+    for (size_t i = 0; i < query.n_arguments; i++)
+        if (handle_of(query.arguments[i]) != 0 && r->conn->running > 0)
+            return STEP_WAIT;
+    return STEP_ON;
+}
+
+static plan *plan_new(request *r, size_t bindings) {
+    plan *p = r->detail = must_allocate(sizeof *p + bindings * sizeof p->bindings[0]);
+    worker__evaluate__init(&p->order);
+    p->order.variables = p->wires;
+    p->order.meanings = p->meanings;
+    return p;
+}
+
 step plan_make(request *r) {
     const Bulkhead__Query *query = r->message->query;
     static const bk_bounds modes[] = {BK_RAISE, BK_WRAP, BK_SKIP};
-    if (query->n_arguments > MAX_ARGUMENTS)
-        return request_fail(r, CODE(LIMIT), "the query has %zu arguments; the limit is %d",
-                            query->n_arguments, MAX_ARGUMENTS);
-    /* Handles have no locks, so their uploads and fetches must be over. */
-    for (size_t i = 0; i < query->n_arguments; i++)
-        if (handle_of(query->arguments[i]) != 0 && r->conn->running > 0)
-            return STEP_WAIT;
+    const step next = check_arguments(r);
+    if (next != STEP_ON)
+        return next;
     if ((size_t)query->bounds >= sizeof modes / sizeof modes[0])
         return request_fail(r, CODE(VALUE), "bounds must be RAISE, WRAP or SKIP");
     bq_error error;
@@ -215,13 +284,9 @@ step plan_make(request *r) {
     if (parsed == NULL)
         return request_fail(r, (error_code)error.status, "%s", error.message);
 
-    const size_t most = query->n_arguments + (size_t)parsed->name_count;
-    plan *p = r->detail = must_allocate(sizeof *p + most * sizeof p->bindings[0]);
+    plan *p = plan_new(r, query->n_arguments + (size_t)parsed->name_count);
     p->parsed = parsed;
-    worker__evaluate__init(&p->order);
     p->order.text = query->text;
-    p->order.variables = p->wires;
-    p->order.meanings = p->meanings;
     p->order.bounds = modes[query->bounds];
     if (query->output != NULL) {
         const memory *buffer = share_resolve(r, query->output);
@@ -232,30 +297,34 @@ step plan_make(request *r) {
     }
     if (bind_arguments(r, p) == STEP_OVER || bind_names(r, p) == STEP_OVER)
         return STEP_OVER;
+    claims_make(p, &r->claimant);
+    return STEP_ON;
+}
 
-    for (size_t i = 0; i < p->order.n_variables; i++) {
-        binding *bound = plan_variable(p, i);
-        if (bound->variable.kind != BQ_STORED)
-            continue;
-        bound->entry = catalog_claim(bound->name.data, bound->name.len, &bound->claim, &r->claimant,
-                                     bound->written);
-        bound->variable.stored_name = bound->entry->name;
-    }
+step plan_make_kernel(request *r) {
+    const step next = check_arguments(r);
+    if (next != STEP_ON)
+        return next;
+    plan *p = plan_new(r, r->message->kernel->n_arguments);
+    p->is_kernel = true;
+    if (bind_arguments(r, p) == STEP_OVER)
+        return STEP_OVER;
+    for (int i = 0; i < p->count; i++)
+        p->wires[p->order.n_variables++] = &p->bindings[i].wire;
+    claims_make(p, &r->claimant);
     return STEP_ON;
 }
 
 void plan_end(request *r) {
-    const Bulkhead__Query *query = r->message->query;
+    const Bulkhead__Query query = query_of(r);
     plan *p = r->detail;
     if (r->failure != 0)
-        for (size_t i = 0; i < query->n_arguments; i++)
-            handle_free(r->conn, handle_find(r->conn, handle_of(query->arguments[i])));
+        for (size_t i = 0; i < query.n_arguments; i++)
+            handle_free(r->conn, handle_find(r->conn, handle_of(query.arguments[i])));
     if (p == NULL)
         return;
-    for (int i = 0; i < p->count; i++) {
+    for (int i = 0; i < p->count; i++)
         array_drop(p->bindings[i].array);
-        if (p->bindings[i].entry != NULL)
-            catalog_release(p->bindings[i].entry, &p->bindings[i].claim);
-    }
+    claims_release(p);
     parse_drop(p->parsed);
 }

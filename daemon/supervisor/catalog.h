@@ -18,6 +18,7 @@ typedef struct memory {
     int64_t size;
     uint64_t attached;          /* A bit for each slot of the pool whose worker has it. */
     bool damaged;               /* It holds part of a write. */
+    uint64_t writes;            /* How many requests have been admitted to write it. */
     struct memory *prev, *next; /* In the order made. */
 } memory;
 

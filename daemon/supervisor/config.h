@@ -9,6 +9,9 @@
 enum {
     MAX_NAME_SIZE = 1024,
     MAX_ARGUMENTS = 64,
+    MAX_SOURCE_SIZE = 512 << 10, /* Of a user's kernel. */
+    MAX_SYMBOL_SIZE = 16 << 10,
+    MAX_CRASH_REPORTS = 250,
     MAX_MEMBERS = 256, /* Users and groups named for one role. */
     /* In all. Each takes an fd, and an array takes four of a worker's 65,530 mappings. */
     MAX_ARRAYS = 10000, /* Stored, or behind handles. */
@@ -44,6 +47,9 @@ typedef struct {
     int workers, spares;
     uint64_t memory; /* 0 takes it from the device. */
     uint64_t timeout_ns, watchdog_ns, poll_ns;
+    uint64_t kernel_ns, quarantine_ns;
+    int crash_reports;
+    uint64_t crash_space, crash_operands;
     bool exit_with_stdin;
     int max_arrays, max_buffers, max_connections; /* Lower where fds are few. */
 } settings;

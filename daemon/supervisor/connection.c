@@ -32,11 +32,19 @@ void connection_wake(connection *c) {
     loop_again();
 }
 
+static bool is_operator(const struct ucred *peer) {
+    return peer->uid == 0 || peer->uid == geteuid();
+}
+
+static bool has_arguments(const request *r) {
+    return r->kind == &query_kind || r->kind == &kernel_kind;
+}
+
 static void stop_requests(connection *c, error_code code, bool writes_too) {
     request *r, *next;
     DL_FOREACH_SAFE2(c->requests, r, next, own_next) {
-        /* Of a query that writes nothing, only the reply has any effect. */
-        if (writes_too || (r->kind == &query_kind && !request_writes(r)))
+        /* Of a query or kernel that writes nothing, only the reply has any effect. */
+        if (writes_too || (has_arguments(r) && !request_writes(r)))
             request_stop(r, code);
     }
     c->next_deadline = 0;
@@ -52,7 +60,7 @@ void connection_send(connection *c, const Bulkhead__Reply *reply, const void *pa
                      size_t size) {
     const int rc = c->gone ? 0 : frame_put(&c->link.writer, &reply->base, payload, size, -1);
     if (rc != 0) {
-        log_line("closing the connection of pid %d: cannot reply: %s", c->pid, strerror(-rc));
+        log_line("closing the connection of pid %d: cannot reply: %s", c->peer.pid, strerror(-rc));
         c->refused = c->drained = true;
         hang_up(c);
     }
@@ -67,7 +75,7 @@ __attribute__((format(printf, 3, 4))) static void refuse(connection *c, error_co
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    log_line("closing the connection of pid %d: %s", c->pid, message);
+    log_line("closing the connection of pid %d: %s", c->peer.pid, message);
 
     stop_requests(c, CODE(CANCELLED), true);
     Bulkhead__Error error = make_error(code, message);
@@ -123,6 +131,8 @@ static const request_kind *kind_of(const Bulkhead__Request *message) {
         [BULKHEAD__REQUEST__KIND_STATUS] = &status_kind,
         [BULKHEAD__REQUEST__KIND_DRILL] = &drill_kind,
         [BULKHEAD__REQUEST__KIND_CANCEL] = &cancel_kind,
+        [BULKHEAD__REQUEST__KIND_KERNEL] = &kernel_kind,
+        [BULKHEAD__REQUEST__KIND_CRASHES] = &crashes_kind,
     };
     const request_kind *kind = kinds[message->kind_case];
     return kind != NULL ? kind : &unknown_kind;
@@ -164,7 +174,9 @@ static void take_request(connection *c, const frame *from) {
     r->message = message;
     r->payload_size = from->payload_size;
     worker__job__init(&r->job);
-    const uint64_t asked = r->kind == &query_kind ? message->query->timeout_us : 0;
+    const uint64_t asked = r->kind == &query_kind    ? message->query->timeout_us
+                           : r->kind == &kernel_kind ? message->kernel->timeout_us
+                                                     : 0;
     const uint64_t longest = (UINT64_C(1) << 62) / MICROSECOND;
     r->received = clock_now();
     r->deadline = r->received + (asked == 0 ? config.timeout_ns
@@ -178,8 +190,11 @@ static void take_request(connection *c, const frame *from) {
     counters.requests += r->kind != &hello_kind && r->kind != &status_kind;
     loop_tick();
 
-    if (r->payload_size > 0 && r->kind != &query_kind && r->kind != &upload_kind)
-        request_fail(r, CODE(PROTOCOL), "only a Query or an Upload may have a payload");
+    if (r->kind->for_operators && !is_operator(&c->peer))
+        request_fail(r, CODE(PERMISSION),
+                     "only an operator may send kernels, drill or read crash reports");
+    else if (r->payload_size > 0 && !has_arguments(r) && r->kind != &upload_kind)
+        request_fail(r, CODE(PROTOCOL), "only a Query, a Kernel or an Upload may have a payload");
     else if (r->payload_size > 0 && (r->payload = malloc(r->payload_size)) == NULL)
         request_fail(r, CODE(MEMORY), "the daemon has no memory for the request's payload");
     else if (r->payload_size > 0)
@@ -222,7 +237,8 @@ static bool admit(connection *c) {
     if (r == NULL)
         return false;
     if (r->state == REQUEST_QUEUED) {
-        if (c->running >= c->depth || c->promised >= MAX_PROMISED_BYTES || backlogged(c))
+        if (c->running >= c->depth || c->barrier != NULL || c->promised >= MAX_PROMISED_BYTES ||
+            backlogged(c))
             return false;
         if (r->kind->claim != NULL)
             next = r->kind->claim(r);
@@ -338,10 +354,8 @@ void connection_accept(int fd) {
         free(c);
         return;
     }
-    struct ucred peer = {0};
-    socklen_t size = sizeof peer;
-    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    c->pid = peer.pid;
+    c->peer = (struct ucred){.uid = (uid_t)-1, .gid = (gid_t)-1};
+    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &c->peer, &(socklen_t){sizeof c->peer});
     c->depth = 2;
     DL_APPEND(connections, c);
     connection_wake(c);

@@ -2,7 +2,7 @@
  *
  * Its requests are admitted in the order sent. What it can make the daemon hold is bounded: past a
  * bound the daemon stops reading from it, and nobody else notices. It outlives its socket until its
- * last request has ended, so a request always has a connection. */
+ * last request has ended, so a client's request always has a connection. */
 #ifndef BULKHEAD_SUPERVISOR_CONNECTION_H
 #define BULKHEAD_SUPERVISOR_CONNECTION_H
 
@@ -25,7 +25,7 @@ typedef struct {
 
 struct connection {
     channel link;
-    pid_t pid;
+    struct ucred peer;
     bool greeted;
     bool drained; /* No more bytes will be read. */
     bool refused; /* No more frames will be taken. */
@@ -33,6 +33,7 @@ struct connection {
 
     request *requests; /* All that have not ended. */
     request *queue;    /* Those not yet admitted, in order. */
+    request *barrier;  /* No more are admitted until this one ends. */
     int in_flight, running;
     int depth;              /* How many may be running. */
     size_t held, promised;  /* Bytes, as config.h describes them. */
@@ -78,6 +79,10 @@ bool layout_read(request *r, Bulkhead__Dtype dtype, size_t rank, const uint64_t 
                  bq_array *out);
 /* The guard on memory: the request adds this many arrays and bytes, and needs more meanwhile. */
 step budget_admit(request *r, int arrays, int64_t lasting, int64_t passing);
+/* Makes the request's job a copy out of held, or into it. The other side is the payload, unless
+ * there is a buffer. */
+void transfer_order(request *r, memory *held, int64_t offset, const memory *buffer,
+                    int64_t buffer_offset, int64_t size, bool inward);
 void transfer_forget(connection *c); /* Frees its handles and shares. */
 
 /* listener.c. Each logs why it fails. */

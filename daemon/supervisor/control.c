@@ -1,10 +1,10 @@
 /* Requests about the daemon itself: Hello, List, Status, Drill and Cancel. */
-#include <json-c/json.h>
 #include <stdio.h>
 #include <sys/random.h>
 #include <unistd.h>
 
 #include "daemon/supervisor/connection.h"
+#include "daemon/supervisor/json.h"
 #include "daemon/supervisor/pool.h"
 
 enum { LIST_PAGE = 512 }; /* Entries. With the longest names, they fit in a message. */
@@ -94,35 +94,13 @@ static step admit_list(request *r) {
 
 const request_kind list_kind = {.admit = admit_list};
 
-static json_object *add(json_object *parent, const char *key, json_object *value) {
-    json_object_object_add(parent, key, value);
-    return value;
-}
-
-static void add_number(json_object *parent, const char *key, uint64_t value) {
-    add(parent, key, json_object_new_uint64(value));
-}
-
-static void add_text(json_object *parent, const char *key, const char *value) {
-    add(parent, key, value != NULL ? json_object_new_string(value) : NULL);
-}
-
-static step reply_with_json(request *r, json_object *object) {
-    Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
-    reply.kind_case = BULKHEAD__REPLY__KIND_JSON;
-    reply.json = (char *)json_object_to_json_string_ext(object, JSON_C_TO_STRING_NOSLASHESCAPE);
-    request_reply(r, &reply, NULL, 0);
-    json_object_put(object);
-    return STEP_OVER;
-}
-
-static void add_workers(json_object *list, worker_state state, const char *role) {
+static void add_workers(json_object *list, worker_state state) {
     for (int i = 0; i < POOL_SLOTS; i++) {
         if (pool[i] == NULL || pool[i]->state != state)
             continue;
         json_object *item = json_object_new_object();
         add_number(item, "pid", (uint64_t)pool[i]->pid);
-        add_text(item, "role", role);
+        add_text(item, "role", worker_role(state));
         add_text(item, "device", device.name);
         json_object_array_add(list, item);
     }
@@ -144,8 +122,9 @@ static step receive_status(request *r) {
     add_number(status, "connections", (uint64_t)connection_count());
 
     json_object *workers = add(status, "workers", json_object_new_array());
-    add_workers(workers, WORKER_SERVING, "serving");
-    add_workers(workers, WORKER_SPARE, "spare");
+    add_workers(workers, WORKER_SERVING);
+    add_workers(workers, WORKER_SPARE);
+    add_workers(workers, WORKER_SANDBOX);
 
     json_object *bytes = add(status, "memory", json_object_new_object());
     add_number(bytes, "budget", (uint64_t)ledger.budget);
@@ -163,12 +142,12 @@ static step receive_status(request *r) {
     add_number(counts, "faults", counters.faults);
     add_number(counts, "respawns", counters.respawns);
     add_number(counts, "retried", counters.retried);
-    return reply_with_json(r, status);
+    return request_reply_json(r, status);
 }
 
 const request_kind status_kind = {.receive = receive_status};
 
-/* A drill is two jobs: the fault, and then a real kernel on whichever worker serves next. */
+/* A drill is two jobs: the fault, and then a real kernel on whichever worker comes next. */
 
 typedef struct {
     uint64_t began;
@@ -177,6 +156,7 @@ typedef struct {
 } drill;
 
 static step admit_drill(request *r) {
+    r->sandboxed = r->message->drill->sandbox;
     r->job.kind_case = WORKER__JOB__KIND_DRILL;
     return STEP_ON;
 }
@@ -206,8 +186,11 @@ static bool finish_drill(request *r, Worker__Done *done, const frame *from) {
     add_text(report, "error", seen->error);
     add_number(report, "old_pid", (uint64_t)seen->old_pid);
     add_number(report, "new_pid", (uint64_t)r->worker->pid);
-    reply_with_json(r, report);
+    add(report, "sandbox", json_object_new_boolean(r->sandboxed));
+    add_text(report, "report", r->report[0] != '\0' ? r->report : NULL);
+    request_reply_json(r, report);
     return true;
 }
 
-const request_kind drill_kind = {.admit = admit_drill, .finish = finish_drill, .died = drill_died};
+const request_kind drill_kind = {
+    .for_operators = true, .admit = admit_drill, .finish = finish_drill, .died = drill_died};

@@ -1,7 +1,8 @@
 /* Sending jobs and memory to workers, and taking their reports.
  *
  * A job is always preceded by whatever memory it needs that its worker lacks. All other memory is
- * sent in the background, a little on each turn, which is what keeps a spare warm. */
+ * sent in the background, a little on each turn, which is what keeps a spare warm. The
+ * sandbox gets none of that, has one job at a time, and gives up each job's memory at its end. */
 #include <errno.h>
 
 #include "daemon/supervisor/connection.h"
@@ -9,8 +10,16 @@
 
 enum { ATTACHES_A_TURN = 16 };
 
-static request *pending;
+static request *pending, *pending_in_sandbox;
 static int new_arrays; /* The sum of all jobs'. */
+
+static request **queue_of(const request *r) {
+    return r->sandboxed ? &pending_in_sandbox : &pending;
+}
+
+request *jobs_for_sandbox(void) {
+    return pending_in_sandbox;
+}
 
 int jobs_array_room(void) {
     const int room = config.max_arrays - ledger.arrays - new_arrays;
@@ -48,25 +57,33 @@ static void attach(worker *w, memory *held) {
     note_attached(w, held);
 }
 
+static void detach(worker *w, memory *held) {
+    if ((held->attached & bit(w)) == 0)
+        return;
+    Worker__Command command = WORKER__COMMAND__INIT;
+    command.kind_case = WORKER__COMMAND__KIND_DETACH;
+    command.detach = held->id;
+    worker_send(w, &command, NULL, 0, -1);
+    held->attached &= ~bit(w);
+    w->attached -= memory_charge(held);
+    loop_again();
+}
+
 void jobs_memory_made(memory *made) {
     for (int i = 0; i < POOL_SLOTS; i++)
-        if (pool[i] != NULL && pool[i]->unsent == NULL)
+        if (pool[i] != NULL && pool[i]->unsent == NULL && !pool[i]->sandbox)
             pool[i]->unsent = made;
     loop_again();
 }
 
 void jobs_memory_freed(memory *freed) {
-    Worker__Command command = WORKER__COMMAND__INIT;
-    command.kind_case = WORKER__COMMAND__KIND_DETACH;
-    command.detach = freed->id;
+
     for (int i = 0; i < POOL_SLOTS; i++) {
         worker *w = pool[i];
         if (w != NULL && w->unsent == freed)
             w->unsent = freed->next;
-        if (w != NULL && (freed->attached & bit(w)) != 0) {
-            w->attached -= memory_charge(freed);
-            worker_send(w, &command, NULL, 0, -1);
-        }
+        if (w != NULL)
+            detach(w, freed);
     }
     loop_again();
 }
@@ -90,7 +107,7 @@ static uint64_t send_job(worker *w, Worker__Job *job, const void *payload, size_
 /* What is promised to other workers is theirs, and what is promised to nobody is shared equally. */
 static int64_t ceiling_for(const worker *w, const request *r) {
     int64_t foreign = 0;
-    for (int i = 0; config.workers > 1 && i < POOL_SLOTS; i++)
+    for (int i = 0; (config.workers > 1 || sandbox != NULL) && i < POOL_SLOTS; i++)
         if (pool[i] != NULL && pool[i] != w)
             foreign += pool[i]->estimate;
     const int64_t slack = ledger.budget - ledger.reserve - ledger.stored - foreign - r->estimate;
@@ -108,13 +125,13 @@ static void dispatch(worker *w, request *r) {
             attach(w, r->created.items[i]);
         r->sequence = send_job(w, &undo, r->undo, r->undo_count * sizeof *r->undo);
     } else {
-        counters.dispatched += r->sequence == 0;
+        counters.dispatched += r->sequence == 0 && r->conn != NULL;
         r->job.ceiling = ceiling_for(w, r);
         r->job.reserve = ledger.reserve;
         r->job.alone = r->strikes > 0;
         r->sequence = send_job(w, &r->job, r->payload, r->payload_size);
     }
-    DL_DELETE(pending, r);
+    DL_DELETE(*queue_of(r), r);
     DL_APPEND(w->jobs, r);
     w->job_count++;
     w->estimate += r->estimate;
@@ -123,6 +140,9 @@ static void dispatch(worker *w, request *r) {
 }
 
 void jobs_dispatch(void) {
+    if (pending_in_sandbox != NULL && sandbox != NULL && sandbox->state == WORKER_SANDBOX &&
+        sandbox->jobs == NULL)
+        dispatch(sandbox, pending_in_sandbox);
     while (pending != NULL) {
         worker *idlest = NULL;
         for (int i = 0; i < POOL_SLOTS; i++)
@@ -159,17 +179,21 @@ void jobs_flush(worker *w) {
 void job_submit(request *r) {
     r->state = REQUEST_PENDING;
     new_arrays += r->new_arrays;
-    DL_APPEND(pending, r);
+    DL_APPEND(*queue_of(r), r);
 }
 
 static void unlink_job(request *r) {
     worker *w = r->worker;
     if (r->state == REQUEST_PENDING) {
-        DL_DELETE(pending, r);
+        DL_DELETE(*queue_of(r), r);
     } else {
         DL_DELETE(w->jobs, r);
         w->job_count--;
         w->estimate -= r->estimate;
+        for (size_t i = 0; w->sandbox && i < r->needs.count; i++)
+            detach(w, r->needs.items[i]);
+        for (size_t i = 0; w->sandbox && i < r->created.count; i++)
+            detach(w, r->created.items[i]);
     }
 }
 
@@ -183,9 +207,9 @@ void job_recall(request *r, bool first) {
     r->state = REQUEST_PENDING;
     r->worker = NULL;
     if (first)
-        DL_PREPEND(pending, r);
+        DL_PREPEND(*queue_of(r), r);
     else
-        DL_APPEND(pending, r);
+        DL_APPEND(*queue_of(r), r);
     loop_again();
 }
 
@@ -258,7 +282,8 @@ bool jobs_done(worker *w, Worker__Done *done, const frame *from) {
             r->kind->failed(r, error);
         request_fail(r, error->code, "%s", error->message);
     }
-    connection_charge(r->conn, done->busy_ns);
+    if (r->conn != NULL && !r->sandboxed)
+        connection_charge(r->conn, done->busy_ns);
     request_end(r);
     return true;
 }

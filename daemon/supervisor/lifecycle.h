@@ -9,15 +9,17 @@ typedef enum {
     WORKER_WARMING,  /* Mapping arrays and pinning buffers. */
     WORKER_SPARE,
     WORKER_SERVING,
-    WORKER_DYING,  /* Killed, but it may still store. */
-    WORKER_LOST,   /* Killed long ago, and it may still store. */
-    WORKER_FENCED, /* It stores nothing more. */
+    WORKER_SANDBOX, /* It runs users' kernels, and nothing else. */
+    WORKER_DYING,   /* Killed, but it may still store. */
+    WORKER_LOST,    /* Killed long ago, and it may still store. */
+    WORKER_FENCED,  /* It stores nothing more. */
 } worker_state;
 
 typedef enum {
     WORKER_READY,
     WORKER_WARM,
     WORKER_PROMOTE,
+    WORKER_ISOLATE,
     WORKER_CONDEMN,
     WORKER_GIVE_UP,
     WORKER_FENCE,
@@ -31,6 +33,8 @@ static inline worker_state worker_next(worker_state state, worker_event event) {
         return state == WORKER_WARMING ? WORKER_SPARE : state;
     case WORKER_PROMOTE:
         return state == WORKER_SPARE ? WORKER_SERVING : state;
+    case WORKER_ISOLATE:
+        return state == WORKER_WARMING ? WORKER_SANDBOX : state;
     case WORKER_CONDEMN:
         return state < WORKER_DYING ? WORKER_DYING : state;
     case WORKER_GIVE_UP:
@@ -39,6 +43,10 @@ static inline worker_state worker_next(worker_state state, worker_event event) {
         return state >= WORKER_DYING ? WORKER_FENCED : state;
     }
     abort();
+}
+
+static inline const char *worker_role(worker_state state) {
+    return state == WORKER_SERVING ? "serving" : state == WORKER_SANDBOX ? "sandbox" : "spare";
 }
 
 #endif

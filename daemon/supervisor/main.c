@@ -9,7 +9,7 @@
 
 #include "daemon/common/text.h"
 #include "daemon/supervisor/connection.h"
-#include "daemon/supervisor/pool.h"
+#include "daemon/supervisor/crash.h"
 
 static int exit_status = EXIT_SUCCESS;
 static uv_signal_t signals[2];
@@ -26,6 +26,7 @@ static void on_stop(uv_idle_t *watcher) {
     listener_close();
     pool_stop();
     connections_stop();
+    crashes_stop();
 }
 
 /* The stop itself waits for the top of the loop, where nothing is half done. */

@@ -1,4 +1,5 @@
-/* A query with its names bound. bind.c makes it, and query.c guards and commits it. */
+/* A query or a kernel with its names bound. bind.c makes it, claims.c takes its locks, query.c or
+ * kernel.c guards it, and query.c commits it. */
 #ifndef BULKHEAD_SUPERVISOR_PLAN_H
 #define BULKHEAD_SUPERVISOR_PLAN_H
 
@@ -13,6 +14,7 @@ typedef struct {
 
     const memory *buffer; /* An argument's, or NULL for the payload. */
     int64_t offset;
+    bool output; /* A kernel's. */
 
     ProtobufCBinaryData name; /* A stored name. */
     bool written;
@@ -22,8 +24,13 @@ typedef struct {
     Worker__Variable wire;
 } binding;
 
-typedef struct {
-    parse *parsed;
+typedef struct plan {
+    parse *parsed; /* NULL for a kernel. */
+    bool is_kernel, is_parked;
+    bk_shape shape;
+    claimant *who;
+    struct plan *prev, *next; /* Among the parked. */
+
     Worker__Evaluate order;
     Worker__Variable *wires[BQ_MAX_NAMES];
     uint32_t meanings[BQ_MAX_NAMES];
@@ -36,9 +43,27 @@ static inline binding *plan_variable(const plan *p, size_t index) {
     return (binding *)((char *)p->wires[index] - offsetof(binding, wire));
 }
 
+/* bind.c */
+
+step check_name(request *r, ProtobufCBinaryData name, const char *what);
 /* Parses the query, checks its arguments, makes r->detail its plan, and claims its locks. */
 step plan_make(request *r);
+step plan_make_kernel(request *r);
+/* What the client calls a variable. It may be written to label. */
+const char *plan_label(const request *r, size_t variable, char label[MAX_NAME_SIZE + 1]);
 /* Gives up what the plan holds, and uses up the query's handles even if it has none. */
 void plan_end(request *r);
+
+/* claims.c. The claimant waits until it holds all of the plan's locks. */
+
+void claims_make(plan *p, claimant *who);
+void claims_release(plan *p);
+
+/* query.c */
+
+step plan_fail_damaged(request *r, const binding *bound);
+/* Tells the job of each variable, and notes the memory that it needs. */
+void plan_describe(request *r, plan *p);
+bool plan_finish(request *r, Worker__Done *done, const frame *from);
 
 #endif

@@ -2,7 +2,8 @@
  *
  * Whatever goes wrong with a worker, the answer is the same: condemn it, which lets a spare take
  * over at once, and settle its jobs when it is fenced. The first worker starts alone, since it
- * chooses the device and sizes the budget. Only a failure to start is waited out. */
+ * chooses the device and sizes the budget. Only a failure to start is waited out. The sandbox is
+ * no part of a whole pool: it is started when a job needs it, and never otherwise. */
 #include "daemon/supervisor/pool.h"
 
 #include <errno.h>
@@ -15,18 +16,20 @@
 #include <unistd.h>
 
 #include "daemon/common/text.h"
+#include "daemon/supervisor/crash.h"
 
 enum {
     FIRST_BACKOFF_MS = 50,
     LAST_BACKOFF_MS = 5000,
     STOP_PATIENCE_MS = 2000,
+    SANDBOX_ATTEMPTS = 3,
     CONTEXT_SIZE = 640 << 20, /* Card memory for one worker's context and standing journal. */
     RESERVE_DIVISOR = 16,
     MEMORY_ID_BITS = 36, /* Each worker numbers its memory in a range of its own. */
 };
 
 struct device device;
-worker *pool[POOL_SLOTS];
+worker *pool[POOL_SLOTS], *sandbox;
 
 static void (*on_started)(bool ok); /* NULL once it has been called. */
 static char directory[PATH_MAX], *cache_dir;
@@ -37,6 +40,7 @@ static bk_counters retired; /* Of workers that are gone. */
 static uv_timer_t timer;    /* Ends a back-off, or the patience of a stop. */
 static uint64_t backoff_ms;
 static char start_failure[320]; /* Of the latest start, if it failed. */
+static int sandbox_failures;    /* To start, in a row. */
 static frame_arena arena;
 
 uint64_t host_memory(void) {
@@ -92,6 +96,16 @@ static void on_backoff_over(uv_timer_t *handle) {
     loop_again();
 }
 
+static void sandbox_failed_to_start(const char *cause) {
+    log_line("the sandbox cannot start: %s", cause);
+    loop_again();
+    if (++sandbox_failures < SANDBOX_ATTEMPTS)
+        return;
+    sandbox_failures = 0;
+    for (request *r; (r = jobs_for_sandbox()) != NULL; request_end(r))
+        request_fail(r, CODE(UNAVAILABLE), "the sandbox cannot start: %s", cause);
+}
+
 static void failed_to_start(const char *cause) {
     loop_again();
     if (device.name[0] == '\0' && on_gpu && config.device == DEVICE_AUTO) {
@@ -141,11 +155,15 @@ static void fence(worker *w) {
     text_mend(w->cause);
     if (!stopping && w->last_role >= WORKER_SPARE) {
         counters.faults++;
-        log_line("%s worker %d is gone: %s", w->last_role == WORKER_SPARE ? "spare" : "serving",
-                 w->pid, w->cause);
+        log_line("%s worker %d is gone: %s", worker_role(w->last_role), w->pid, w->cause);
+        request *ordinary = job_find(w, page_job(w->page));
+        if (w->to_blame)
+            crash_open(w, ordinary != NULL ? ordinary : job_find(w, w->page->latest_quick));
     } else if (!stopping) {
-        failed_to_start(w->cause);
+        (w->sandbox ? sandbox_failed_to_start : failed_to_start)(w->cause);
     }
+    if (w == sandbox)
+        sandbox = NULL;
     recovery_begin(w, true);
     jobs_forget(w);
     loop_again();
@@ -180,6 +198,12 @@ static void on_ready(worker *w, const Worker__Ready *ready) {
 }
 
 static void on_warm(worker *w) {
+    if (w->sandbox) {
+        w->state = worker_next(w->state, WORKER_ISOLATE);
+        sandbox_failures = 0;
+        log_line("worker %d is the sandbox", w->pid);
+        return;
+    }
     w->state = worker_next(w->state, WORKER_WARM);
     start_failure[0] = '\0';
     backoff_ms = 0;
@@ -201,6 +225,8 @@ static bool take_report(worker *w, const frame *from) {
             return jobs_done(w, report->done, from);
         on_warm(w);
         return true;
+    case WORKER__REPORT__KIND_TRACE:
+        return trace_note(w, report->trace, from);
     case WORKER__REPORT__KIND_FAULT:
         pool_condemn(w, true, "%s", "");
         if (w->cause[0] == '\0') {
@@ -251,6 +277,7 @@ static void on_process_closed(uv_handle_t *handle) {
 
 static void dismantle(worker *w) {
     add_counters(&retired, w);
+    trace_clear(&w->trace);
     munmap(w->page, sizeof *w->page);
     pool[w->slot] = NULL;
     w->open_handles = 2;
@@ -316,18 +343,20 @@ static void send_setup(worker *w, int page_fd) {
     setup.ordinal = config.ordinal;
     setup.cache_dir = cache_dir != NULL && on_gpu ? cache_dir : "";
     setup.poll_ns = config.poll_ns;
+    setup.sandbox = w->sandbox;
     Worker__Command command = WORKER__COMMAND__INIT;
     command.kind_case = WORKER__COMMAND__KIND_SETUP;
     command.setup = &setup;
     worker_send(w, &command, NULL, 0, page_fd);
 }
 
-static void spawn(int slot) {
+static void spawn(int slot, bool as_sandbox) {
     char program[PATH_MAX + 32], cause[sizeof program + 128];
     snprintf(program, sizeof program, "%s/bulkhead-worker-%s", directory, on_gpu ? "cuda" : "cpu");
     worker *w = must_allocate(sizeof *w);
     w->slot = slot;
-    w->unsent = memory_first();
+    w->sandbox = as_sandbox;
+    w->unsent = as_sandbox ? NULL : memory_first();
     int sockets[2] = {-1, -1};
     const int page_fd = make_page(w);
     int rc = page_fd < 0 ? page_fd : 0;
@@ -344,7 +373,8 @@ static void spawn(int slot) {
     } else {
         pool[slot] = w;
         w->pid = w->process.pid;
-        counters.respawns += serving_before;
+        sandbox = as_sandbox ? w : sandbox;
+        counters.respawns += serving_before && !as_sandbox;
         send_setup(w, page_fd);
         loop_tick();
         loop_again();
@@ -353,7 +383,7 @@ static void spawn(int slot) {
     close(sockets[1]);
     if (rc != 0) {
         snprintf(cause, sizeof cause, "%s: %s", program, strerror(-rc));
-        failed_to_start(cause);
+        (as_sandbox ? sandbox_failed_to_start : failed_to_start)(cause);
     }
 }
 
@@ -382,6 +412,8 @@ void pool_serve(void) {
         if (w->state < WORKER_DYING)
             jobs_flush(w);
         channel_watch(&w->link, !w->deaf);
+        if (w->sandbox)
+            continue;
         warm += w->state == WORKER_SPARE || w->state == WORKER_SERVING;
         alive += w->state < WORKER_DYING;
         /* The cause of a failed start decides what is started next, and when. */
@@ -393,7 +425,9 @@ void pool_serve(void) {
     serving_before = on_started == NULL;
     if (alive < wanted && free_slot >= 0 && !settling && !stopping &&
         !uv_is_active((uv_handle_t *)&timer))
-        spawn(free_slot);
+        spawn(free_slot, false);
+    else if (sandbox == NULL && jobs_for_sandbox() != NULL && free_slot >= 0)
+        spawn(free_slot, true);
 }
 
 void pool_start(void (*started)(bool ok)) {

@@ -13,9 +13,18 @@
 
 enum { POOL_SLOTS = 64 }; /* The bits of memory.attached. */
 
+/* What a worker last said that it was about to run. */
+typedef struct {
+    uint64_t sequence; /* Of the job. */
+    char *kernel;
+    bk_shape shape;
+    ProtobufCBinaryData code[BK_FORM_COUNT];
+} trace;
+
 struct worker {
     worker_state state;
     worker_state last_role; /* Its state when it was condemned. */
+    bool sandbox;           /* From its start. It maps only what its one job needs. */
     int slot;
     pid_t pid;
     uv_process_t process;
@@ -36,7 +45,8 @@ struct worker {
     uint64_t stopped_ns; /* For how long it has been stopped by a signal. */
     bool deaf;           /* Nothing more is read from it. */
     bool to_blame;       /* It faulted or hung, which its job may have caused. */
-    char cause[256];     /* Of its death. */
+    char cause[512];     /* Of its death. */
+    trace trace;
     int open_handles;
 };
 
@@ -44,6 +54,7 @@ struct worker {
 extern struct device { char name[16], model[128], driver[64]; } device;
 
 extern worker *pool[POOL_SLOTS]; /* Free slots are NULL. */
+extern worker *sandbox;          /* The latest, until it is fenced. */
 
 /* pool.c */
 
@@ -73,6 +84,7 @@ void job_remove(request *r);                           /* For request_end. */
 /* Puts a running job back among the pending ones. */
 void job_recall(request *r, bool first);
 void jobs_dispatch(void);
+request *jobs_for_sandbox(void); /* The first that is waiting for it, or NULL. */
 /* Sends a worker some of the memory that it lacks, then all that is queued. */
 void jobs_flush(worker *w);
 bool jobs_created(worker *w, const Worker__Created *created, int fd); /* Takes the fd. */

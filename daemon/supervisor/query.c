@@ -50,7 +50,7 @@ static const binding *find_damaged(const plan *p) {
     return NULL;
 }
 
-static step fail_damaged(request *r, const binding *bound) {
+step plan_fail_damaged(request *r, const binding *bound) {
     return request_fail(r, CODE(DAMAGED),
                         "array '%s' holds part of a write that could not be undone; replace it or "
                         "delete it",
@@ -85,14 +85,16 @@ static step answer_on_the_spot(request *r, plan *p) {
     return reply_with_result(r, &result, NULL, 0);
 }
 
-static void describe_variable(request *r, binding *bound) {
+static void describe_variable(request *r, binding *bound, bool may_write) {
     const bq_variable *variable = &bound->variable;
     Worker__Variable *wire = &bound->wire;
     worker__variable__init(wire);
     wire->kind = variable->kind;
     wire->is_scalar = variable->is_scalar;
     /* An upload may become a stored array, and be written, in this very request. */
-    wire->writable = variable->kind == BQ_UPLOAD || (bound->entry != NULL && bound->written);
+    wire->writable =
+        may_write && (variable->kind == BQ_UPLOAD || (bound->entry != NULL && bound->written));
+    wire->output = bound->output;
     if (bound->entry != NULL)
         wire->stored_name = bound->entry->name;
     if (variable->kind == BQ_NUMBER)
@@ -102,12 +104,21 @@ static void describe_variable(request *r, binding *bound) {
     const memory *held = bound->array != NULL ? bound->array->memory : bound->buffer;
     if (bound->array != NULL)
         memory_list_add(&r->needs, bound->array->memory);
+    if (wire->writable && bound->array != NULL && bound->array->memory != NULL)
+        bound->array->memory->writes++;
     wire->has_array = true;
     wire->dtype = bound->layout.dtype;
     wire->n_shape = (size_t)bound->layout.rank;
     wire->shape = bound->layout.shape;
     wire->memory = held != NULL ? held->id : 0;
     wire->offset = bound->offset;
+}
+
+void plan_describe(request *r, plan *p) {
+    const int own = handle_room(r->conn), all = jobs_array_room();
+    p->order.max_handles = (uint32_t)(own < all ? own : all);
+    for (size_t i = 0; i < p->order.n_variables; i++)
+        describe_variable(r, plan_variable(p, i), !p->is_kernel);
 }
 
 static bool is_quick(const plan *p) {
@@ -148,10 +159,7 @@ static step order_evaluation(request *r, plan *p) {
 
     const uint64_t padded = results + (uint64_t)RESULT_ALIGNMENT * BQ_MAX_RESULTS;
     r->promised = outcome.complete && padded < FRAME_MAX_PAYLOAD ? padded : FRAME_MAX_PAYLOAD;
-    const int own = handle_room(r->conn), all = jobs_array_room();
-    p->order.max_handles = (uint32_t)(own < all ? own : all);
-    for (size_t i = 0; i < p->order.n_variables; i++)
-        describe_variable(r, plan_variable(p, i));
+    plan_describe(r, p);
     r->job.kind_case = WORKER__JOB__KIND_EVALUATE;
     r->job.evaluate = &p->order;
     r->job.quick = is_quick(p);
@@ -166,7 +174,7 @@ static step admit_query(request *r) {
     /* Deleting or renaming one is harmless, and is just what the guards can finish alone. */
     if (damaged != NULL && status == BQ_NAME_ERROR &&
         (!damaged->written || (status = guard(r, p, true)) != BQ_OK))
-        return fail_damaged(r, damaged);
+        return plan_fail_damaged(r, damaged);
     if (status == BQ_OK)
         return answer_on_the_spot(r, p);
     if (status == BQ_NEEDS_DATA)
@@ -221,7 +229,7 @@ static bool report_is_sound(const request *r, const Worker__Done *done) {
     return true;
 }
 
-static bool finish_query(request *r, Worker__Done *done, const frame *from) {
+bool plan_finish(request *r, Worker__Done *done, const frame *from) {
     const plan *p = r->detail;
     if (!report_is_sound(r, done))
         return false;
@@ -247,7 +255,7 @@ static bool finish_query(request *r, Worker__Done *done, const frame *from) {
 static void explain_failure(request *r, const Bulkhead__Error *error) {
     const binding *damaged = find_damaged(r->detail);
     if (damaged != NULL && error->code == CODE(NAME))
-        fail_damaged(r, damaged);
+        plan_fail_damaged(r, damaged);
 }
 
 static bool query_writes(const request *r) {
@@ -263,7 +271,7 @@ static bool query_writes(const request *r) {
 
 const request_kind query_kind = {.claim = plan_make,
                                  .admit = admit_query,
-                                 .finish = finish_query,
+                                 .finish = plan_finish,
                                  .failed = explain_failure,
                                  .end = plan_end,
                                  .writes = query_writes};

@@ -4,12 +4,18 @@
  * only that one can have a write to settle. Quick jobs may have run beside it or together, so a
  * first strike can fall on the wrong job. A second cannot: after a fault they all run again as
  * ordinary jobs, and nothing runs beside a suspect. */
+#include <unistd.h>
+
 #include "daemon/common/text.h"
 #include "daemon/supervisor/connection.h"
-#include "daemon/supervisor/pool.h"
+#include "daemon/supervisor/crash.h"
 
 /* A job is tried once more after a fault, since the cause may have been the device. */
 enum { MAX_STRIKES = 2 };
+
+static bool writes_in_place(const request *r) {
+    return !r->sandboxed && request_writes(r);
+}
 
 /* Marks every array that the request could have changed in place. */
 static void mark_damaged(request *r, const char *why) {
@@ -76,6 +82,7 @@ static bool take_journal(request *r, const worker *dead) {
 /* Nothing of its last attempt is left: it runs again, or fails. */
 static void resume(request *r) {
     memory_list_clear(&r->created);
+    crash_release(r);
     if (r->committed && r->strikes >= MAX_STRIKES) {
         recovery_give_up(r, r->last_fault);
         return;
@@ -110,8 +117,9 @@ static void strike(request *r, const worker *dead) {
     memcpy(r->last_fault, dead->cause, sizeof dead->cause);
     const ProtobufCBinaryData text =
         r->kind == &query_kind ? r->message->query->text : (ProtobufCBinaryData){0, (uint8_t *)""};
-    log_line("worker %d was running a request of pid %d: %.*s", dead->pid, r->conn->pid,
-             (int)(text.len < 200 ? text.len : 200), (const char *)text.data);
+    log_line("worker %d was running a request of pid %d: %.*s", dead->pid,
+             r->conn != NULL ? r->conn->peer.pid : getpid(), (int)(text.len < 200 ? text.len : 200),
+             (const char *)text.data);
 }
 
 static void settle(request *r, const worker *dead) {
@@ -125,7 +133,11 @@ static void settle(request *r, const worker *dead) {
         return;
     }
     if (interrupted && r->kind->died != NULL && r->kind->died(r, dead)) {
-        job_recall(r, true);
+        crash_release(r);
+        if (r->answered)
+            request_end(r);
+        else
+            job_recall(r, true);
         return;
     }
     if (dead->to_blame && (interrupted || r->sequence == dead->page->latest_quick))
@@ -134,7 +146,7 @@ static void settle(request *r, const worker *dead) {
     if (interrupted && page_committed(dead->page))
         r->committed = r->uncertain = true;
     /* If the worker got past a job whose Done was no good, that job's records are gone. */
-    if (request_writes(r) && (r->sequence < latest || (interrupted && !take_journal(r, dead))))
+    if (writes_in_place(r) && (r->sequence < latest || (interrupted && !take_journal(r, dead))))
         recovery_give_up(r, "its worker left no sound journal");
     else if (r->undo != NULL)
         job_recall(r, true);
@@ -149,7 +161,7 @@ void recovery_begin(worker *dead, bool fenced) {
             settle(r, dead);
             continue;
         }
-        if (request_writes(r))
+        if (writes_in_place(r))
             mark_damaged(r, "its worker cannot be killed");
         request_fail(r, CODE(UNAVAILABLE), "%s", pool_trouble());
         request_end(r);

@@ -5,7 +5,7 @@
 
 #include "daemon/common/text.h"
 #include "daemon/supervisor/connection.h"
-#include "daemon/supervisor/pool.h"
+#include "daemon/supervisor/crash.h"
 
 struct counters counters;
 
@@ -48,6 +48,23 @@ step request_reply(request *r, Bulkhead__Reply *reply, const void *payload, size
     return STEP_OVER;
 }
 
+step request_reply_json(request *r, json_object *object) {
+    Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
+    reply.kind_case = BULKHEAD__REPLY__KIND_JSON;
+    reply.json = (char *)json_object_to_json_string_ext(object, JSON_C_TO_STRING_NOSLASHESCAPE);
+    request_reply(r, &reply, NULL, 0);
+    json_object_put(object);
+    return STEP_OVER;
+}
+
+request *request_of_daemon(const request_kind *kind) {
+    request *r = must_allocate(sizeof *r);
+    r->kind = kind;
+    r->answered = true;
+    worker__job__init(&r->job);
+    return r;
+}
+
 step request_succeed(request *r) {
     Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
     return request_reply(r, &reply, NULL, 0);
@@ -58,13 +75,18 @@ bool request_writes(const request *r) {
 }
 
 step request_fail(request *r, error_code code, const char *format, ...) {
-    char message[2 * MAX_NAME_SIZE];
+    char *cause, *message;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
+    if (vasprintf(&cause, format, arguments) < 0 ||
+        asprintf(&message, r->report[0] != '\0' ? "%.*s (crash report %s)" : "%.*s%s", BK_MAX_LOG,
+                 cause, r->report) < 0)
+        abort();
     va_end(arguments);
+    free(cause);
 
     Bulkhead__Error error = make_error(code, message);
+    error.report = r->report;
     if (request_writes(r))
         error.outcome = r->uncertain ? BULKHEAD__ERROR__OUTCOME__UNKNOWN
                                      : BULKHEAD__ERROR__OUTCOME__NOT_APPLIED;
@@ -72,7 +94,9 @@ step request_fail(request *r, error_code code, const char *format, ...) {
     reply.kind_case = BULKHEAD__REPLY__KIND_ERROR;
     reply.error = &error;
     r->failure = error.code;
-    return request_reply(r, &reply, NULL, 0);
+    request_reply(r, &reply, NULL, 0);
+    free(message);
+    return STEP_OVER;
 }
 
 step request_fail_stopped(request *r) {
@@ -113,7 +137,9 @@ void request_end(request *r) {
         job_remove(r);
     if (r->kind->end != NULL)
         r->kind->end(r);
-    connection_forget(r);
+    crash_release(r);
+    if (r->conn != NULL)
+        connection_forget(r);
     memory_list_clear(&r->needs);
     memory_list_clear(&r->created);
     frame_arena_free(&r->arena);

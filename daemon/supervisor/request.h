@@ -9,10 +9,12 @@
 #include "daemon/common/page.h"
 #include "daemon/supervisor/catalog.h"
 #include "daemon/supervisor/config.h"
+#include "formats/report.h"
 
 typedef struct request request;
 typedef struct connection connection;
 typedef struct worker worker;
+typedef struct crash crash;
 
 typedef enum {
     STEP_ON,   /* Go on to the next stage. */
@@ -22,6 +24,7 @@ typedef enum {
 
 /* The stages of one kind of request, in order. One that is NULL says STEP_ON. */
 typedef struct {
+    bool for_operators;
     step (*receive)(request *r); /* On arrival, ahead of the queue. It may not wait. */
     step (*claim)(request *r);   /* At the head of the queue. */
     step (*admit)(request *r);   /* With its locks. STEP_ON means that r->job is ready. */
@@ -30,7 +33,8 @@ typedef struct {
     bool (*finish)(request *r, Worker__Done *done, const frame *from);
     /* Its job has failed. It is answered with that error, unless this answers it first. */
     void (*failed)(request *r, const Bulkhead__Error *error);
-    /* Its job has been begun by a worker that died. Returns true if it meant that to happen. */
+    /* Its job has been begun by a worker that died. Returns true if it has dealt with that:
+     * it has been answered, or has its next job ready. */
     bool (*died)(request *r, const worker *dead);
     void (*end)(request *r);          /* At any stage. */
     bool (*writes)(const request *r); /* NULL means that it does not. */
@@ -52,7 +56,7 @@ struct request {
     claimant claimant; /* First, so that it converts back. */
     const request_kind *kind;
     request_state state;
-    connection *conn;
+    connection *conn; /* NULL if it is the daemon's own, which has only a job and needs no reply. */
     request *prev, *next;         /* In its connection's queue, the pending jobs, or a worker's. */
     request *own_prev, *own_next; /* In all of its connection's. */
 
@@ -70,6 +74,7 @@ struct request {
     void *detail;   /* Its kind's. Freed with it. */
 
     Worker__Job job;
+    bool sandboxed;      /* Its job is for the sandbox. */
     memory_list needs;   /* What its worker must have mapped. */
     memory_list created; /* What its worker has handed over so far. */
     int64_t estimate;    /* Device memory that it is known to need. */
@@ -77,8 +82,10 @@ struct request {
     int new_arrays;      /* How many names it may add. */
     worker *worker;
     uint64_t sequence;
-    int strikes;      /* Workers that faulted or hung in it. */
-    char *last_fault; /* What the last of them died of. */
+    int strikes;                 /* Workers that faulted or hung in it. */
+    char *last_fault;            /* What the last of them died of. */
+    char report[REPORT_ID_SIZE]; /* Of its latest crash, or "". */
+    crash *crash;                /* That report, while it waits for this request. */
 
     /* A dead worker's writes for it, which must be undone before anything else. */
     journal_record *undo;
@@ -87,7 +94,8 @@ struct request {
 };
 
 extern const request_kind hello_kind, query_kind, allocate_kind, upload_kind, fetch_kind,
-    release_kind, share_kind, unshare_kind, list_kind, status_kind, drill_kind, cancel_kind;
+    release_kind, share_kind, unshare_kind, list_kind, status_kind, drill_kind, cancel_kind,
+    kernel_kind, crashes_kind;
 
 /* As status shows them. Those of launches and compiles are kept by the pool. */
 extern struct counters {
@@ -96,11 +104,13 @@ extern struct counters {
 
 /* Each answers the request, unless it has been answered, and returns STEP_OVER. */
 step request_reply(request *r, Bulkhead__Reply *reply, const void *payload, size_t size);
-step request_succeed(request *r); /* With a reply of no kind. */
+step request_reply_json(request *r, json_object *object); /* Takes the object. */
+step request_succeed(request *r);                         /* With a reply of no kind. */
 step request_fail(request *r, error_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 step request_fail_stopped(request *r); /* With r->stop. */
 
+request *request_of_daemon(const request_kind *kind);
 bool request_writes(const request *r);
 /* Ends it early with TIMEOUT, CANCELLED or UNAVAILABLE: now, if no worker has begun it. */
 void request_stop(request *r, error_code code);

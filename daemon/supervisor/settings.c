@@ -27,6 +27,15 @@ const setting setting_table[] = {
      "how long a worker may make no progress"},
     {"poll", DURATION, AT_START(poll_ns), NULL, NULL, NULL,
      "how long to poll after activity (default: 200us, or 0 with fewer than 4 cores)"},
+    {"kernel-timeout", DURATION, LIVE(kernel_ns), "1ms", NULL, "10s",
+     "how long a user's kernel may run"},
+    {"quarantine", DURATION, LIVE(quarantine_ns), NULL, NULL, "60s",
+     "how long a kernel that keeps faulting is refused"},
+    {"crash-reports", COUNT, AT_START(crash_reports), "0", "250", "50",
+     "how many crash reports are kept"},
+    {"crash-space", SIZE, AT_START(crash_space), "1M", NULL, "512M", "how much disk they may take"},
+    {"crash-operands", SIZE, LIVE(crash_operands), NULL, NULL, "16M",
+     "how much of its operands each holds; 0 keeps data out of them"},
     {0},
 };
 

@@ -154,9 +154,25 @@ typedef struct {
     Worker__Place held, other;
 } copy_order;
 
+void transfer_order(request *r, memory *held, int64_t offset, const memory *buffer,
+                    int64_t buffer_offset, int64_t size, bool inward) {
+    copy_order *order = r->detail = must_allocate(sizeof *order);
+    *order = (copy_order){WORKER__COPY__INIT, WORKER__PLACE__INIT, WORKER__PLACE__INIT};
+    order->held.memory = held->id;
+    order->held.offset = offset;
+    order->other.memory = buffer != NULL ? buffer->id : 0;
+    order->other.offset = buffer_offset;
+    order->copy.to = inward ? &order->held : &order->other;
+    order->copy.from = inward ? &order->other : &order->held;
+    order->copy.size = size;
+    memory_list_add(&r->needs, held);
+    r->promised = inward || buffer != NULL ? 0 : (size_t)size;
+    r->job.kind_case = WORKER__JOB__KIND_COPY;
+    r->job.copy = &order->copy;
+}
+
 static step order_copy(request *r, const handle *held, uint64_t offset, uint64_t size,
                        const Bulkhead__Range *shared) {
-    const bool upload = r->kind == &upload_kind;
     const uint64_t total = (uint64_t)layout_size(&held->array->layout);
     const memory *buffer = shared != NULL ? share_resolve(r, shared) : NULL;
     if (shared != NULL && buffer == NULL)
@@ -169,19 +185,9 @@ static step order_copy(request *r, const handle *held, uint64_t offset, uint64_t
     if (size == 0)
         return request_succeed(r);
 
-    copy_order *order = r->detail = must_allocate(sizeof *order);
-    *order = (copy_order){WORKER__COPY__INIT, WORKER__PLACE__INIT, WORKER__PLACE__INIT};
-    order->held.memory = held->array->memory->id;
-    order->held.offset = (int64_t)offset;
-    order->other.memory = buffer != NULL ? buffer->id : 0;
-    order->other.offset = buffer != NULL ? (int64_t)shared->offset : 0;
-    order->copy.to = upload ? &order->held : &order->other;
-    order->copy.from = upload ? &order->other : &order->held;
-    order->copy.size = (int64_t)size;
-    memory_list_add(&r->needs, held->array->memory);
-    r->promised = upload || buffer != NULL ? 0 : size;
-    r->job.kind_case = WORKER__JOB__KIND_COPY;
-    r->job.copy = &order->copy;
+    transfer_order(r, held->array->memory, (int64_t)offset, buffer,
+                   buffer != NULL ? (int64_t)shared->offset : 0, (int64_t)size,
+                   r->kind == &upload_kind);
     return STEP_ON;
 }
 

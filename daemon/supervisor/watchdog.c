@@ -42,6 +42,21 @@ static double seconds(uint64_t ns) {
     return (double)ns / (double)SECOND;
 }
 
+/* A user's kernel shows no progress and never stops when asked, so only the clock judges it. */
+static void watch_kernel(worker *w, request *r, uint64_t now) {
+    const uint64_t launched = w->page->launched_ns;
+    w->stalled_ns = 0;
+    if (r->stop == CODE(CANCELLED)) {
+        pool_condemn(w, false, "its kernel was cancelled");
+    } else if (r->stop == CODE(TIMEOUT)) {
+        pool_condemn(w, true, "the kernel ran past its deadline of %g s",
+                     seconds(r->deadline - r->received));
+    } else if (launched != 0 && now > launched + config.kernel_ns) {
+        r->stop = CODE(TIMEOUT);
+        pool_condemn(w, true, "the kernel ran past the limit of %g s", seconds(config.kernel_ns));
+    }
+}
+
 /* Returns whether it must be looked at again. */
 static bool watch(worker *w, uint64_t now, uint64_t elapsed) {
     const uint64_t grace = config.watchdog_ns / GRACE_DIVISOR;
@@ -58,9 +73,11 @@ static bool watch(worker *w, uint64_t now, uint64_t elapsed) {
     w->progress = progress;
 
     const uint64_t patience = config.watchdog_ns * (w->state == WORKER_STARTING ? START_FACTOR : 1);
-    const request *r = page_committed(w->page) ? NULL : job_find(w, page_job(w->page));
+    request *r = page_committed(w->page) ? NULL : job_find(w, page_job(w->page));
     if (w->stopped_ns > grace)
         pool_condemn(w, false, "it was stopped by a signal for %g s", seconds(grace));
+    else if (r != NULL && w->page->launched_ns != 0 && w->stopped_ns == 0)
+        watch_kernel(w, r, now);
     else if (w->stalled_ns > patience)
         pool_condemn(w, w->stopped_ns == 0, "it made no progress for %g s", seconds(patience));
     else if (r != NULL && r->stop != 0 && r->undo == NULL && !r->committed &&

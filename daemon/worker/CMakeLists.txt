@@ -1,4 +1,5 @@
-add_library(worker OBJECT commands.c evaluate.c jobs.c journal.c main.c mappings.c quick.c)
+add_library(worker OBJECT commands.c evaluate.c jobs.c journal.c kernel.c main.c mappings.c quick.c
+                          replay.c)
 target_link_libraries(worker PUBLIC daemon-common)
 
 foreach(backend cpu cuda)

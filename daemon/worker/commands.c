@@ -48,6 +48,10 @@ static _Noreturn void cannot_report(int rc) {
 
 void queue_report(frame_writer *queue, Worker__Report *report, const void *payload, size_t size,
                   int fd) {
+    if (self.listener != NULL) {
+        self.listener(report);
+        return;
+    }
     const int rc = frame_put(queue, &report->base, payload, size, fd);
     if (rc != 0)
         cannot_report(rc);
@@ -65,6 +69,18 @@ void send_report(Worker__Report *report, const void *payload, size_t size, int f
     static frame_writer writer;
     queue_report(&writer, report, payload, size, fd);
     send_reports(&writer);
+}
+
+void send_trace(const bk_trace *trace) {
+    Worker__Trace said = WORKER__TRACE__INIT;
+    said.sequence = page_job(self.page);
+    said.kernel = trace->kernel != NULL ? (char *)trace->kernel : "";
+    said.shape = (ProtobufCBinaryData){sizeof trace->shape, (uint8_t *)&trace->shape};
+    said.form = trace->form;
+    Worker__Report report = WORKER__REPORT__INIT;
+    report.kind_case = WORKER__REPORT__KIND_TRACE;
+    report.trace = &said;
+    send_report(&report, trace->code, trace->size, -1);
 }
 
 void give_up(const char *why) {

@@ -41,7 +41,7 @@ static bq_status status_of(bool ok) {
 
 static bq_status run(void *context, const bk_task *task) {
     job *work = ((evaluation *)context)->work;
-    return status_of(job_wanted(work) && job_check(work, bk_run(work->lane->device, task)));
+    return status_of(job_wanted(work) && job_start(work, task));
 }
 
 static bq_status await_tasks(void *context, bool *bad_index) {

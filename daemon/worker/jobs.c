@@ -48,6 +48,19 @@ bool job_wanted(job *work) {
            job_fail(work, CODE(CANCELLED), "the request was withdrawn");
 }
 
+bool job_start(job *work, const bk_task *task) {
+    if (bk_tracer != NULL) { /* So that a fault is seen while its own task is the latest. */
+        if (!job_wait(work))
+            return false;
+        bk_trace_task(task);
+    }
+    return job_check(work, bk_run(work->lane->device, task));
+}
+
+bool job_copy(job *work, void *to, const void *from, int64_t size) {
+    return job_start(work, &(bk_task){.kind = BK_COPY, .copy = {to, from, size}});
+}
+
 bool job_wait(job *work) {
     bool bad_index = false;
     if (work->order->quick)
@@ -63,7 +76,7 @@ void job_finish(job *work, Worker__Done *done, size_t payload_size) {
     Worker__Done plain = WORKER__DONE__INIT;
     if (work->code != 0) {
         error.code = work->code;
-        error.message = work->message;
+        error.message = work->long_message != NULL ? work->long_message : work->message;
         plain.error = &error;
         payload_size = 0;
     }
@@ -103,7 +116,7 @@ static size_t copy(job *work) {
             return 0;
         task.copy.from = (char *)from->device.readable + order->from->offset;
     }
-    job_check(work, bk_run(self.main.device, &task));
+    job_start(work, &task);
     job_wait(work);
     return order->to->memory == 0 ? (size_t)order->size : 0;
 }
@@ -112,11 +125,13 @@ static void drill(job *work) {
     /* Nobody wants a core file of this fault, and writing one would be most of the pause. */
     prctl(PR_SET_DUMPABLE, 0);
     signal(SIGSEGV, SIG_DFL);
+    bk_tracer = send_trace;
+    send_trace(&(bk_trace){.kernel = "drill"});
     if (job_check(work, bk_drill(self.main.device)))
         job_fail(work, CODE(UNSUPPORTED), "the drill caused no fault");
 }
 
-void job_run(const Worker__Job *order, const frame *from) {
+static void carry_out(const Worker__Job *order, const frame *from) {
     job work = {.order = order, .frame = from, .lane = &self.main, .began = clock_now()};
     size_t payload_size = 0;
     atomic_store_explicit(&self.page->began_ns, work.began, memory_order_relaxed);
@@ -125,6 +140,9 @@ void job_run(const Worker__Job *order, const frame *from) {
     switch (job_wanted(&work) ? order->kind_case : WORKER__JOB__KIND__NOT_SET) {
     case WORKER__JOB__KIND_EVALUATE:
         evaluate(&work);
+        return;
+    case WORKER__JOB__KIND_KERNEL:
+        kernel_run(&work);
         return;
     case WORKER__JOB__KIND_CREATE:
         create(&work);
@@ -149,4 +167,11 @@ void job_run(const Worker__Job *order, const frame *from) {
         job_fail(&work, CODE(UNSUPPORTED), "the worker does not know this kind of job");
     }
     job_finish(&work, NULL, payload_size);
+}
+
+/* A suspect says what it is about to run, so that its crash report can show that. */
+void job_run(const Worker__Job *order, const frame *from) {
+    bk_tracer = order->alone ? send_trace : NULL;
+    carry_out(order, from);
+    bk_tracer = NULL;
 }

@@ -86,11 +86,6 @@ static journal_record describe(const mapping *array, const bk_region *region) {
                             .stride = {1}};
 }
 
-static bool copy(job *work, void *to, const void *from, int64_t size) {
-    const bk_task task = {.kind = BK_COPY, .copy = {to, from, size}};
-    return job_check(work, bk_run(self.main.device, &task));
-}
-
 /* Moves a record's elements from the array to the piece, or back. */
 static bool move(job *work, const journal_record *record, const mapping *array,
                  const mapping *piece, bool back) {
@@ -102,8 +97,8 @@ static bool move(job *work, const journal_record *record, const mapping *array,
     live.data = (char *)array->device.writable + record->origin * record->element_size;
     saved.data = (char *)piece->device.writable + record->values_at;
     if (!listed && record->rank == 1 && record->stride[0] == 1)
-        return copy(work, back ? live.data : saved.data, back ? saved.data : live.data,
-                    record->shape[0] * record->element_size);
+        return job_copy(work, back ? live.data : saved.data, back ? saved.data : live.data,
+                        record->shape[0] * record->element_size);
 
     /* One row has no axis of its own, unless it has no other. */
     const int lead = record->rows > 1 || record->rank == 0;
@@ -134,7 +129,7 @@ static bool move(job *work, const journal_record *record, const mapping *array,
     program.step_count = program.operand_count = value + 1;
     const bk_task task = {.kind = BK_MAP,
                           .map = {&program, back ? live : saved, back ? offset : BK_NONE}};
-    return job_check(work, bk_run(self.main.device, &task));
+    return job_start(work, &task);
 }
 
 static bool make_room(job *work, int64_t size) {
@@ -176,7 +171,7 @@ bool journal_save(job *work, const mapping *array, const bk_region *region) {
     used += size;
 
     char *offsets = (char *)current->device.writable + record.offsets_at;
-    if ((offsets_size > 0 && !copy(work, offsets, region->offsets, offsets_size)) ||
+    if ((offsets_size > 0 && !job_copy(work, offsets, region->offsets, offsets_size)) ||
         !move(work, &record, array, current, false) || !job_wait(work))
         return false;
     self.page->records[count] = record;

@@ -4,9 +4,9 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
+#include "daemon/common/paths.h"
 #include "daemon/common/text.h"
 #include "daemon/worker/worker.h"
 
@@ -47,13 +47,26 @@ static bool tie_to_supervisor(void) {
            peer.pid == getppid();
 }
 
-/* The back end makes the cache's own directory, and does without it if it cannot. */
-static void make_parents(char *path) {
-    for (char *slash = strchr(path + 1, '/'); slash != NULL; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        mkdir(path, S_IRWXU);
-        *slash = '/';
-    }
+void worker_open(int ordinal, const char *cache_dir) {
+    bk_options options = {
+        .ordinal = ordinal, .cache_dir = cache_dir, .counters = &self.page->counters};
+    if (bk_open(&options, &self.main.device) != BK_OK ||
+        bk_describe(self.main.device, &self.info) != BK_OK)
+        give_up(bk_error());
+    options.urgent = true;
+    if (bk_open(&options, &self.urgent.device) != BK_OK)
+        give_up(bk_error());
+    mappings_open();
+    if (self.sandbox)
+        kernel_hide_output();
+    else
+        journal_open();
+}
+
+void worker_close(void) {
+    mappings_close();
+    bk_close(self.urgent.device);
+    bk_close(self.main.device);
 }
 
 static void set_up(const Worker__Setup *setup, int page_fd) {
@@ -66,20 +79,11 @@ static void set_up(const Worker__Setup *setup, int page_fd) {
         give_up("the worker and the supervisor are of different versions");
     catch_fatal_signals();
     self.poll_ns = setup->poll_ns;
+    self.sandbox = setup->sandbox;
     cache_dir = setup->cache_dir[0] != '\0' ? strdup(setup->cache_dir) : NULL;
-    if (cache_dir != NULL)
+    if (cache_dir != NULL) /* The back end makes the last one, or does without. */
         make_parents(cache_dir);
-
-    bk_options options = {
-        .ordinal = setup->ordinal, .cache_dir = cache_dir, .counters = &self.page->counters};
-    if (bk_open(&options, &self.main.device) != BK_OK ||
-        bk_describe(self.main.device, &self.info) != BK_OK)
-        give_up(bk_error());
-    options.urgent = true;
-    if (bk_open(&options, &self.urgent.device) != BK_OK)
-        give_up(bk_error());
-    mappings_open();
-    journal_open();
+    worker_open(setup->ordinal, cache_dir);
 
     Worker__Ready ready = WORKER__READY__INIT;
     ready.version = BULKHEAD_VERSION;
@@ -94,9 +98,11 @@ static void set_up(const Worker__Setup *setup, int page_fd) {
     send_report(&report, NULL, 0, -1);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc == 4 && strcmp(argv[1], "--replay") == 0)
+        return replay(argv[2], (int)strtol(argv[3], NULL, 10));
     if (!tie_to_supervisor()) {
-        log_line("only bulkheadd starts this program");
+        log_line("only bulkheadd and `bulkhead replay` start this program");
         return EXIT_FAILURE;
     }
     frame from;
@@ -106,8 +112,6 @@ int main(void) {
         return EXIT_FAILURE;
     set_up(command->setup, fd);
     obey_commands();
-    mappings_close();
-    bk_close(self.urgent.device);
-    bk_close(self.main.device);
+    worker_close();
     return EXIT_SUCCESS;
 }

@@ -39,8 +39,9 @@ typedef struct {
     uint64_t began;
     error_code code; /* Its first failure, or 0. */
     char message[640];
-    bool committed; /* Its write must be finished, whatever happens. */
-    bool bad_index; /* Met by a task, and not yet told to the evaluator. */
+    char *long_message; /* If set, it is sent instead. */
+    bool committed;     /* Its write must be finished, whatever happens. */
+    bool bad_index;     /* Met by a task, and not yet told to the evaluator. */
 } job;
 
 /* main.c */
@@ -50,7 +51,12 @@ extern struct worker {
     bk_info info;
     worker_page *page;
     uint64_t poll_ns;
+    bool sandbox;
+    void (*listener)(const Worker__Report *report); /* In a replay, in place of the socket. */
 } self;
+
+void worker_open(int ordinal, const char *cache_dir); /* self.page has been set. */
+void worker_close(void);
 
 /* commands.c */
 
@@ -64,6 +70,7 @@ void queue_report(frame_writer *queue, Worker__Report *report, const void *paylo
 /* Each returns once all is in the socket, where it outlives this process. */
 void send_reports(frame_writer *queue);
 void send_report(Worker__Report *report, const void *payload, size_t size, int fd);
+void send_trace(const bk_trace *trace); /* Of the latest ordinary job. */
 /* Ends the process. Call it only when no task can store any more. */
 _Noreturn void give_up(const char *why);
 
@@ -74,6 +81,8 @@ bool job_fail(job *work, error_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 bool job_check(job *work, bk_status status); /* Gives up on BK_LOST. */
 bool job_wanted(job *work);                  /* False if the supervisor has withdrawn it. */
+bool job_start(job *work, const bk_task *task);
+bool job_copy(job *work, void *to, const void *from, int64_t size);
 bool job_wait(job *work);
 /* Sends done, or else the job's failure. The payload is the first bytes of its lane's out. */
 void job_finish(job *work, Worker__Done *done, size_t payload_size);
@@ -87,6 +96,17 @@ void quick_flush(void); /* Finishes the batch, if there is one. */
 /* evaluate.c */
 
 void evaluate(job *work);
+
+/* kernel.c */
+
+void kernel_run(job *work);
+void kernel_hide_output(void);
+/* Has this code stand for that source. Takes the source and what the code holds. */
+const bk_code *kernel_remember(char *source, const char *entry, const bk_code *code);
+
+/* replay.c. Returns an exit status. */
+
+int replay(const char *path, int ordinal);
 
 /* mappings.c */
 

@@ -91,6 +91,7 @@ static void emit(nvrtcProgram program, nvrtcResult (*measure)(nvrtcProgram, size
 }
 
 int main(int argc, char **argv) {
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
     if (argc != 4)
         fail("bulkhead-compiler", "only a worker starts this program\n");
     const char *architecture = argv[1], *entry = argv[3], *symbol;
@@ -107,8 +108,10 @@ int main(int argc, char **argv) {
     deny_all_files();
 
     char *source = NULL;
-    const bool empty = getdelim(&source, &(size_t){0}, '\0', stdin) < 0;
-    const nvrtcResult result = compile(&program, empty ? "" : source, entry, architecture);
+    const char *text = getdelim(&source, &(size_t){0}, '\0', stdin) < 0 ? "" : source;
+    if (strncmp(text, byte_order_mark, strlen(byte_order_mark)) == 0) /* NVRTC refuses one. */
+        text += strlen(byte_order_mark);
+    const nvrtcResult result = compile(&program, text, entry, architecture);
     if (result != NVRTC_SUCCESS) {
         emit(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog, stderr);
         _exit(GPU_COMPILER_REJECTED);

@@ -34,8 +34,18 @@ from ._errors import ZeroDivisionError as ZeroDivisionError
 from ._handle import Handle as Handle
 from ._native import VERSION as _VERSION
 from ._serve import serve as serve
+from ._values import Output as Output
 
 __version__ = _VERSION
 
 # The errors are left out, so that `import *` does not replace Python's own.
-__all__ = ["AsyncConnection", "Connection", "Entry", "Handle", "connect", "connect_async", "serve"]
+__all__ = [
+    "AsyncConnection",
+    "Connection",
+    "Entry",
+    "Handle",
+    "Output",
+    "connect",
+    "connect_async",
+    "serve",
+]

@@ -14,8 +14,8 @@ from collections.abc import Generator
 from typing import Any, Self
 
 from . import _errors, _native
-from ._base import Entry, Options, SocketPath, closed_error, open_channel, socket_path
-from ._values import Stored
+from ._base import Entry, Options, SocketPath, closed_error, launch, open_channel, socket_path
+from ._values import Lengths, Stored
 
 
 class _Link:
@@ -107,6 +107,20 @@ class AsyncConnection(Options):
         request = (text, arguments, self._bounds, self._timeout_us)
         return await self._link.run(_native.QUERY, request)
 
+    async def kernel(
+        self,
+        source: str,
+        entry: str,
+        /,
+        *arguments: Any,
+        grid: Lengths = 1,
+        block: Lengths = 1,
+        shared: int = 0,
+    ) -> Any:
+        """As Connection.kernel."""
+        request = (source, entry, *launch(arguments, grid, block, shared), self._timeout_us)
+        return await self._link.run(_native.KERNEL, request)
+
     async def list(self, name: str | None = None) -> builtins.list[Entry]:
         """As Connection.list."""
         return [Entry(*entry) for entry in await self._link.run(_native.LIST, (name,))]
@@ -115,9 +129,17 @@ class AsyncConnection(Options):
         """As Connection.status."""
         return dict(json.loads(await self._link.run(_native.STATUS, ())))
 
-    async def drill(self) -> dict[str, Any]:
+    async def drill(self, *, sandbox: bool = False) -> dict[str, Any]:
         """As Connection.drill."""
-        return dict(json.loads(await self._link.run(_native.DRILL, ())))
+        return dict(json.loads(await self._link.run(_native.DRILL, (sandbox,))))
+
+    async def crashes(self) -> builtins.list[dict[str, Any]]:
+        """As Connection.crashes."""
+        return builtins.list(json.loads(await self._link.run(_native.CRASHES, (None,)))["reports"])
+
+    async def crash(self, report: str, /) -> dict[str, Any]:
+        """As Connection.crash."""
+        return dict(json.loads(await self._link.run(_native.CRASHES, (str(report),))))
 
     def close(self) -> None:
         """Pending requests fail with ConnectionError."""

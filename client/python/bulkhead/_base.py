@@ -3,11 +3,12 @@
 import copy
 import math
 import os
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from . import _errors, _native
+from ._values import Lengths, lengths
 
 Bounds = Literal["raise", "wrap", "skip"]
 SocketPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -44,6 +45,23 @@ def closed_error() -> _errors.ConnectionError:
     error = _errors.ConnectionError("the connection is closed")
     error.outcome = "not applied"
     return error
+
+
+def _dimensions(what: str, given: Lengths) -> tuple[int, ...]:
+    found = lengths(given)
+    if not 1 <= len(found) <= 3 or not all(0 <= length < 2**32 for length in found):
+        raise _errors.ValueError(f"{what} is 1 to 3 lengths from 0 to 2**32 - 1, not {given!r}")
+    return (*found, 1, 1)[:3]
+
+
+def launch(
+    arguments: tuple[Any, ...], grid: Lengths, block: Lengths, shared: int
+) -> tuple[Any, ...]:
+    """The middle of a KERNEL request. Arguments are named by their positions, from 1."""
+    if not 0 <= shared < 2**32:
+        raise _errors.ValueError(f"shared is a number of bytes, not {shared!r}")
+    named = {str(position): value for position, value in enumerate(arguments, start=1)}
+    return named, _dimensions("grid", grid), _dimensions("block", block), shared
 
 
 class Options:

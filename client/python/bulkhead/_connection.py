@@ -15,8 +15,9 @@ from typing import Any, Self
 import numpy as np
 
 from . import _errors, _native
-from ._base import Entry, Options, SocketPath, closed_error, open_channel, socket_path
+from ._base import Entry, Options, SocketPath, closed_error, launch, open_channel, socket_path
 from ._handle import Handle
+from ._values import Lengths
 
 _pools: "weakref.WeakSet[_Pool]" = weakref.WeakSet()
 
@@ -73,6 +74,20 @@ class Connection(Options):
         """Runs a request. Returns its last statement's value: an ndarray, a tuple or None."""
         return self._pool.run(_native.QUERY, (text, arguments, self._bounds, self._timeout_us))
 
+    def kernel(
+        self,
+        source: str,
+        entry: str,
+        /,
+        *arguments: Any,
+        grid: Lengths = 1,
+        block: Lengths = 1,
+        shared: int = 0,
+    ) -> Any:
+        """Runs CUDA C in the sandbox. Returns its unstored outputs: an ndarray, a tuple or None."""
+        request = (source, entry, *launch(arguments, grid, block, shared), self._timeout_us)
+        return self._pool.run(_native.KERNEL, request)
+
     def list(self, name: str | None = None) -> builtins.list[Entry]:
         """The stored arrays in order of name, or just the one of this name if there is one."""
         return [Entry(*entry) for entry in self._pool.run(_native.LIST, (name,))]
@@ -81,9 +96,17 @@ class Connection(Options):
         """The daemon's workers and counters."""
         return dict(json.loads(self._pool.run(_native.STATUS, ())))
 
-    def drill(self) -> dict[str, Any]:
-        """Faults the serving worker, and returns the report once another is serving."""
-        return dict(json.loads(self._pool.run(_native.DRILL, ())))
+    def drill(self, *, sandbox: bool = False) -> dict[str, Any]:
+        """Faults the serving worker or the sandbox, and returns once another has replaced it."""
+        return dict(json.loads(self._pool.run(_native.DRILL, (sandbox,))))
+
+    def crashes(self) -> builtins.list[dict[str, Any]]:
+        """The id, time, request and error of each crash report, the newest first."""
+        return builtins.list(json.loads(self._pool.run(_native.CRASHES, (None,)))["reports"])
+
+    def crash(self, report: str, /) -> dict[str, Any]:
+        """The crash report with this id."""
+        return dict(json.loads(self._pool.run(_native.CRASHES, (str(report),))))
 
     def close(self) -> None:
         """Requests that other threads are waiting for still finish."""

@@ -14,6 +14,9 @@ class Error(Exception):
     outcome: Outcome = None
     """What became of the request's writes. None if it had none."""
 
+    report: str | None = None
+    """The id of the crash report, if the request faulted or hung a worker."""
+
 
 class IndexError(Error, builtins.IndexError):
     """An index is out of bounds, or does not suit the array."""
@@ -36,7 +39,7 @@ class NameError(Error, builtins.NameError):
 
 
 class SyntaxError(Error, builtins.SyntaxError):
-    """The text is not in the language."""
+    """The text is not in the language, or a kernel does not compile."""
 
 
 class OverflowError(Error, builtins.OverflowError):
@@ -80,7 +83,7 @@ class CancelledError(Error):
 
 
 class FaultedError(Error):
-    """The request faulted a worker that ran nothing else."""
+    """The request faulted a worker that ran nothing else, or is a kernel in quarantine."""
 
 
 class DamagedError(Error):

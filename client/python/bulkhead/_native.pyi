@@ -6,7 +6,9 @@ VERSION: str
 QUERY: int  # (text, arguments, bounds, timeout in microseconds): the result
 LIST: int  # (a name or None,): a list of (name, dtype, shape, damaged)
 STATUS: int  # (): JSON
-DRILL: int  # (): JSON
+DRILL: int  # (whether of the sandbox,): JSON
+KERNEL: int  # (source, entry, arguments, grid, block, shared bytes, timeout): the result
+CRASHES: int  # (an id or None,): JSON
 
 Ticket = NewType("Ticket", object)
 

@@ -1,10 +1,13 @@
 """What the extension needs from Python. It looks up the names in __all__ when it is imported."""
 
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy import empty, ndarray
+from numpy.typing import DTypeLike
 
 from . import _errors
 
@@ -33,9 +36,35 @@ class Stored:
         self.name = name
 
 
-def error(name: str, message: bytes, outcome: int) -> _errors.Error:
+Lengths = int | Sequence[int]
+
+
+def lengths(given: Lengths) -> list[int]:
+    items = given if isinstance(given, Sequence) else [given]
+    return [operator.index(item) for item in items]
+
+
+class Output:
+    """As a kernel's argument, new zeroed memory for it to write.
+
+    Once the kernel has succeeded it is returned, or replaces the stored array called `store`.
+    """
+
+    def __init__(self, shape: Lengths, dtype: DTypeLike, *, store: str | None = None) -> None:
+        self.shape = tuple(lengths(shape))
+        self.dtype = np.dtype(dtype)
+        self.store = store
+        if self.dtype not in CODES:
+            raise _errors.TypeError(f"Bulkhead does not have the dtype {self.dtype}")
+
+    def __repr__(self) -> str:
+        return f"Output({self.shape}, {self.dtype.name!r}, store={self.store!r})"
+
+
+def error(name: str, message: bytes, outcome: int, report: str | None) -> _errors.Error:
     made = _errors.CLASSES.get(name, _errors.Error)(message.decode(errors="replace"))
     made.outcome = OUTCOMES[outcome]
+    made.report = report
     return made
 
 
@@ -56,10 +85,12 @@ def prepare(name: str, value: Any) -> object:
     """An argument in a form that the extension binds.
 
     That is a Python number, a dense ndarray in native byte order, a tuple of one 0-d array for a
-    typed scalar, or a str for a stored array.
+    typed scalar, a str for a stored array, or a tuple of three for an output.
     """
     if isinstance(value, Stored):
         return value.name
+    if isinstance(value, Output):
+        return CODES[value.dtype], np.array(value.shape, np.int64).tobytes(), value.store
     if isinstance(value, np.generic):
         return (_dense(name, value),)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:

@@ -100,8 +100,22 @@ static binding bind_plain(bh_query *query, const char *name, PyObject *value,
     return BOUND;
 }
 
+/* An output is prepared as (the dtype's code, the shape as bytes of int64, a name or None). */
+static binding bind_output(bh_query *query, const char *name, PyObject *output) {
+    int code;
+    const char *shape, *stored;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(output, "iy#z", &code, &shape, &size, &stored))
+        return FAILED;
+    bh_bind_output(query, name, (bh_dtype)code, (int)(size / sizeof(int64_t)),
+                   (const int64_t *)shape, stored);
+    return BOUND;
+}
+
 static binding bind_prepared(bh_query *query, const char *name, PyObject *value,
                              argument_store *store) {
+    if (PyTuple_CheckExact(value) && PyTuple_Size(value) > 1)
+        return bind_output(query, name, value);
     if (PyTuple_CheckExact(value))
         return bind_array(query, name, PyTuple_GetItem(value, 0), true, store);
     if (!PyUnicode_Check(value))

@@ -82,6 +82,35 @@ static bool send_query(call *self, PyObject *request) {
     return bound;
 }
 
+static bool send_kernel(call *self, PyObject *request) {
+    PyObject *arguments;
+    const char *source, *entry;
+    uint32_t grid[3], block[3], shared_size;
+    unsigned long long timeout_us;
+    if (!PyArg_ParseTuple(request, "ssO!(III)(III)IK", &source, &entry, &PyDict_Type, &arguments,
+                          &grid[0], &grid[1], &grid[2], &block[0], &block[1], &block[2],
+                          &shared_size, &timeout_us))
+        return false;
+    bh_query *kernel;
+    bh_kernel_new(source, entry, &kernel);
+    const bool bound = bind_arguments(kernel, arguments, &self->arguments);
+    if (bound) {
+        bh_set_launch(kernel, grid, block, shared_size);
+        bh_set_timeout(kernel, timeout_us);
+        bh_send(self->channel->conn, kernel, &self->result);
+    }
+    bh_query_free(kernel);
+    return bound;
+}
+
+static bool send_crashes(call *self, PyObject *request) {
+    const char *id;
+    if (!PyArg_ParseTuple(request, "z", &id))
+        return false;
+    bh_send_crashes(self->channel->conn, id, &self->result);
+    return true;
+}
+
 static bool send_list(call *self, PyObject *request) {
     PyObject *only;
     const char *name = NULL;
@@ -98,9 +127,11 @@ static bool send_status(call *self, PyObject *unused) {
     return true;
 }
 
-static bool send_drill(call *self, PyObject *unused) {
-    (void)unused;
-    bh_send_drill(self->channel->conn, &self->result);
+static bool send_drill(call *self, PyObject *request) {
+    int sandbox;
+    if (!PyArg_ParseTuple(request, "p", &sandbox))
+        return false;
+    (sandbox ? bh_send_sandbox_drill : bh_send_drill)(self->channel->conn, &self->result);
     return true;
 }
 
@@ -109,10 +140,9 @@ static const struct {
     bool (*send)(call *self, PyObject *request);
     PyObject *(*value)(bh_result *result);
 } verbs[] = {
-    {"QUERY", send_query, query_value},
-    {"LIST", send_list, listing_value},
-    {"STATUS", send_status, json_value},
-    {"DRILL", send_drill, json_value},
+    {"QUERY", send_query, query_value},   {"LIST", send_list, listing_value},
+    {"STATUS", send_status, json_value},  {"DRILL", send_drill, json_value},
+    {"KERNEL", send_kernel, query_value}, {"CRASHES", send_crashes, json_value},
 };
 enum { VERB_COUNT = sizeof verbs / sizeof verbs[0] };
 

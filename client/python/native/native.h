@@ -6,6 +6,7 @@
 #ifndef BULKHEAD_PYTHON_NATIVE_H
 #define BULKHEAD_PYTHON_NATIVE_H
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include "client/bulkhead.h"

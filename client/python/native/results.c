@@ -37,19 +37,25 @@ bool results_init(void) {
     return block_type != NULL;
 }
 
-PyObject *raise_status(bh_status status, const char *message, bh_outcome outcome) {
-    PyObject *error =
-        PyObject_CallFunction(python.error, "syi", bh_status_name(status), message, (int)outcome);
+static PyObject *raise_error(bh_status status, const char *message, bh_outcome outcome,
+                             const char *report) {
+    PyObject *error = PyObject_CallFunction(python.error, "syiz", bh_status_name(status), message,
+                                            (int)outcome, report);
     if (error != NULL)
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
     return NULL;
 }
 
+PyObject *raise_status(bh_status status, const char *message, bh_outcome outcome) {
+    return raise_error(status, message, outcome, NULL);
+}
+
 static bool succeeded(const bh_result *result) {
     const bh_status status = bh_result_status(result);
     if (status != BH_OK)
-        raise_status(status, bh_result_error(result), bh_result_outcome(result));
+        raise_error(status, bh_result_error(result), bh_result_outcome(result),
+                    bh_result_report(result));
     return status == BH_OK;
 }
 

@@ -1,0 +1,254 @@
+/* Running a user's kernel, which only the sandbox is asked to do.
+ *
+ * When it starts, this process has no writable mapping of anything but its outputs. Those are new,
+ * and the supervisor hears of them only once it has succeeded. The supervisor enforces its time
+ * limit, by killing this process. */
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "daemon/worker/worker.h"
+
+enum { CACHE_SLOTS = 16, LAST_WORDS_SIZE = 256 };
+
+typedef struct {
+    char *source, *entry;
+    bk_code code;
+} compiled;
+
+static compiled cache[CACHE_SLOTS];
+
+typedef struct {
+    job *work;
+    const Worker__Evaluate *order;
+    bk_parameter parameters[BK_MAX_PARAMETERS];
+    bq_array layouts[BK_MAX_PARAMETERS];
+    mapping *made[BK_MAX_PARAMETERS]; /* For an output or a sent array, unless it is empty. */
+} call;
+
+const bk_code *kernel_remember(char *source, const char *entry, const bk_code *code) {
+    static unsigned count;
+    compiled *slot = &cache[count++ % CACHE_SLOTS];
+    free(slot->source);
+    free(slot->entry);
+    bk_code_free(&slot->code);
+    *slot = (compiled){source, must_copy(entry, strlen(entry)), *code};
+    return &slot->code;
+}
+
+static const bk_code *compile(job *work, const Worker__Evaluate *order) {
+    char *source = must_copy(order->text.data, order->text.len);
+    for (compiled *slot = cache; slot < cache + CACHE_SLOTS; slot++) {
+        if (slot->source != NULL && strcmp(slot->source, source) == 0 &&
+            strcmp(slot->entry, order->entry) == 0) {
+            free(source);
+            return &slot->code;
+        }
+    }
+    bk_code code;
+    const bk_status status =
+        bk_compile(self.main.device, source, order->entry, &code, &work->long_message);
+    if (status == BK_OK)
+        return kernel_remember(source, order->entry, &code);
+    free(source);
+    if (status == BK_INVALID)
+        job_fail(work, CODE(SYNTAX), "%s", bk_error());
+    job_check(work, status);
+    return NULL;
+}
+
+/* An untyped number is passed as NumPy would type it. */
+static void pass_number(bk_parameter *parameter, const Worker__Variable *wire) {
+    bq_number number;
+    memcpy(&number, wire->number.data, sizeof number);
+    const double parts[2] = {number.re, number.im};
+    const int64_t integer = (int64_t)number.integer;
+    parameter->dtype = number.kind == BQ_BOOL      ? BK_BOOL
+                       : number.kind == BQ_FLOAT   ? BK_FLOAT64
+                       : number.kind == BQ_COMPLEX ? BK_COMPLEX128
+                       : integer == number.integer ? BK_INT64
+                                                   : BK_UINT64;
+    memcpy(&parameter->value, number.kind <= BQ_INT ? (const void *)&integer : parts,
+           bk_dtype_size(parameter->dtype));
+}
+
+/* New memory, zeroed to the end of its allocation, which the kernel can read too. */
+static mapping *make(call *state, int index) {
+    job *work = state->work;
+    const int64_t size = layout_size(&state->layouts[index]);
+    mapping *memory = state->made[index] = mapping_create(work, size, false);
+    const bool ok =
+        memory != NULL && job_check(work, bk_clear(self.main.device, memory->device.writable,
+                                                   round_up(size, self.info.granularity)));
+    return ok ? memory : NULL;
+}
+
+static bool pass(call *state, int index) {
+    job *work = state->work;
+    const Worker__Variable *wire = state->order->variables[index];
+    bk_parameter *parameter = &state->parameters[index];
+    bq_array *layout = &state->layouts[index];
+    if (wire->kind == BQ_NUMBER) {
+        pass_number(parameter, wire);
+        return true;
+    }
+    *layout = (bq_array){.dtype = wire->dtype, .rank = (int)wire->n_shape};
+    for (size_t d = 0; d < wire->n_shape; d++)
+        layout->shape[d] = wire->shape[d];
+    *parameter = (bk_parameter){.dtype = wire->dtype, .is_array = !wire->is_scalar};
+    const int64_t size = layout_size(layout);
+    if (size == 0)
+        return true; /* A null pointer, so that any use of it faults. */
+
+    mapping *memory = NULL;
+    if (wire->memory != 0 && (memory = mapping_find(work, wire->memory)) == NULL)
+        return false;
+    if (wire->output) {
+        if ((memory = make(state, index)) != NULL)
+            parameter->value.address = memory->device.writable;
+        return memory != NULL;
+    }
+    if (wire->kind == BQ_ARGUMENT) {
+        const uint8_t *sent = memory != NULL ? memory->host : work->frame->payload;
+        if (wire->is_scalar) {
+            memcpy(parameter->value.element, sent + wire->offset, size);
+            return true;
+        }
+        if ((memory = make(state, index)) == NULL ||
+            !job_copy(work, memory->device.writable, sent + wire->offset, size))
+            return false;
+    }
+    parameter->value.address = memory->device.readable;
+    return job_check(work, bk_array_protect(self.main.device, &memory->device));
+}
+
+/* What a kernel prints is a user's text, so it is kept out of the daemon's log. */
+void kernel_hide_output(void) {
+    const int fd = memfd_create("bulkhead-output", MFD_CLOEXEC);
+    if (fd < 0 || dup2(fd, STDOUT_FILENO) < 0)
+        give_up("cannot redirect the output of kernels");
+    close(fd);
+}
+
+/* A failed assert says which it was on stderr, and that belongs with the error. */
+static bk_status launch_quietly(const call *state, const bk_code *code, const bk_shape *shape) {
+    const int count = (int)state->order->n_variables;
+    if (!self.sandbox)
+        return bk_launch(self.main.device, code, shape, state->parameters, count);
+    const int log = dup(STDERR_FILENO), said = memfd_create("bulkhead-output", MFD_CLOEXEC);
+    dup2(said, STDERR_FILENO);
+    const bk_status status = bk_launch(self.main.device, code, shape, state->parameters, count);
+    char first[LAST_WORDS_SIZE] = "", both[2 * LAST_WORDS_SIZE + 2];
+    if (status == BK_LOST && pread(said, first, sizeof first - 1, 0) > 0) {
+        snprintf(both, sizeof both, "%.255s: %.*s", bk_error(), (int)strcspn(first, "\n"), first);
+        give_up(both);
+    }
+    dup2(log, STDERR_FILENO);
+    close(log);
+    close(said);
+    return status;
+}
+
+static bool launch(call *state) {
+    job *work = state->work;
+    const Worker__Evaluate *order = state->order;
+    const bk_code *code = compile(work, order);
+    if (code == NULL)
+        return false;
+    for (size_t i = 0; i < order->n_variables; i++)
+        if (!pass(state, (int)i))
+            return false;
+    bk_shape shape;
+    memcpy(&shape, order->shape.data, sizeof shape);
+    send_trace(
+        &(bk_trace){code->symbol, shape, BK_ASSEMBLY, code->assembly, strlen(code->assembly)});
+    send_trace(&(bk_trace){NULL, shape, BK_BINARY, code->binary, code->binary_size});
+    if (!job_wait(work) || !job_wanted(work))
+        return false;
+
+    self.page->launched_ns = clock_now();
+    const bk_status status = launch_quietly(state, code, &shape);
+    if (status == BK_FAILED)
+        job_fail(work, CODE(VALUE), "%s", bk_error());
+    job_check(work, status);
+    self.page->launched_ns = 0;
+    return work->code == 0;
+}
+
+/* Returns false if it does not fit. */
+static bool put_in_payload(call *state, int index, Bulkhead__Array *array, int64_t *used) {
+    const int64_t size = layout_size(&state->layouts[index]);
+    const int64_t offset = round_up(*used, RESULT_ALIGNMENT);
+    if (size > FRAME_MAX_PAYLOAD - offset)
+        return false;
+    memset(self.main.out.host + *used, 0, (size_t)(offset - *used));
+    array->place_case = BULKHEAD__ARRAY__PLACE_PAYLOAD_OFFSET;
+    array->payload_offset = (uint64_t)offset;
+    *used = offset + size;
+    if (size > 0)
+        job_copy(state->work, self.main.out.address + offset, state->made[index]->device.writable,
+                 size);
+    return true;
+}
+
+static void deliver(call *state) {
+    job *work = state->work;
+    const Worker__Evaluate *order = state->order;
+    Bulkhead__Array arrays[BK_MAX_PARAMETERS], *results[BK_MAX_PARAMETERS];
+    Worker__Change changes[BK_MAX_PARAMETERS], *change_list[BK_MAX_PARAMETERS];
+    bool kept[BK_MAX_PARAMETERS] = {0};
+    char structure[BK_MAX_PARAMETERS + sizeof "()"] = "(";
+    Bulkhead__Result result = BULKHEAD__RESULT__INIT;
+    Worker__Done done = WORKER__DONE__INIT;
+    int64_t payload_size = 0;
+    uint32_t handles = 0;
+    for (size_t i = 0; i < order->n_variables; i++) {
+        if (!order->variables[i]->output)
+            continue;
+        arrays[i] = wire_array(&state->layouts[i]);
+        if (order->variables[i]->kind == BQ_STORED) {
+            worker__change__init(change_list[done.n_changes++] = &changes[i]);
+            changes[i].variable = (uint32_t)i;
+            changes[i].array_case = WORKER__CHANGE__ARRAY_CREATED;
+            changes[i].created = &arrays[i];
+        } else {
+            results[result.n_arrays++] = &arrays[i];
+            structure[result.n_arrays] = 'a';
+            if (put_in_payload(state, (int)i, &arrays[i], &payload_size))
+                continue;
+            if (state->made[i] != NULL && handles++ == order->max_handles)
+                job_fail(work, CODE(LIMIT), "an output needs a handle, and there are too many");
+        }
+        kept[i] = state->made[i] != NULL;
+        arrays[i].place_case = BULKHEAD__ARRAY__PLACE_HANDLE;
+        arrays[i].handle = kept[i] ? state->made[i]->id : 0;
+    }
+    job_wait(work);
+    for (size_t i = 0; i < order->n_variables && work->code == 0; i++)
+        if (kept[i])
+            mapping_announce(work, state->made[i], false);
+
+    structure[result.n_arrays + 1] = result.n_arrays > 1 ? ')' : '\0';
+    result.structure = result.n_arrays > 1 ? structure : structure + 1;
+    result.arrays = results;
+    done.result = &result;
+    done.changes = change_list;
+    job_finish(work, &done, (size_t)payload_size);
+}
+
+void kernel_run(job *work) {
+    call *state = must_allocate(sizeof *state);
+    state->work = work;
+    state->order = work->order->kernel;
+    if (launch(state))
+        deliver(state);
+    else
+        job_finish(work, NULL, 0);
+    for (size_t i = 0; i < BK_MAX_PARAMETERS; i++)
+        if (state->made[i] != NULL)
+            mapping_detach(state->made[i]->id);
+    free(work->long_message);
+    free(state);
+    if (self.sandbox && fflush(stdout) == 0 && ftruncate(STDOUT_FILENO, 0) == 0)
+        lseek(STDOUT_FILENO, 0, SEEK_SET);
+}
