@@ -31,7 +31,7 @@ struct crash {
     errand errand;
     char id[REPORT_ID_SIZE];
     json_object *index;
-    uv_timer_t patience;
+    uv_timer_t timer;
     request *culprit; /* Until it releases its operands. */
     request *copier;  /* The job that is copying a piece of them. */
     bool closing;
@@ -108,7 +108,7 @@ static void on_closed(uv_handle_t *timer) {
 static void on_written(errand *self) {
     crash *c = (crash *)self;
     DL_DELETE(waiting, c);
-    uv_close((uv_handle_t *)&c->patience, on_closed);
+    uv_close((uv_handle_t *)&c->timer, on_closed);
 }
 
 /* Hands it to the other thread, without the operands that are not whole. */
@@ -116,6 +116,7 @@ static void close_report(crash *c) {
     if (c->closing)
         return;
     c->closing = true;
+    uv_timer_stop(&c->timer);
     if (c->culprit != NULL)
         c->culprit->crash = NULL;
     if (c->copier != NULL) /* It ends by itself, and its bytes are dropped. */
@@ -179,17 +180,22 @@ static void end_piece(request *r) {
 
 static const request_kind copier_kind = {.finish = finish_piece, .end = end_piece};
 
+static void on_patience_over(uv_timer_t *timer) {
+    close_report(timer->data);
+}
+
+static void on_released(uv_timer_t *timer) {
+    uv_timer_start(timer, on_patience_over, PATIENCE_MS, 0);
+    copy_next_piece(timer->data);
+}
+
 void crash_release(request *culprit) {
     crash *c = culprit->crash;
     if (c == NULL || c->culprit != culprit)
         return;
     culprit->crash = NULL;
     c->culprit = NULL;
-    copy_next_piece(c);
-}
-
-static void on_patience_over(uv_timer_t *timer) {
-    close_report(timer->data);
+    uv_timer_start(&c->timer, on_released, 0, 0); /* So that the dead worker's jobs go first. */
 }
 
 void crashes_stop(void) {
@@ -370,9 +376,9 @@ void crash_open(worker *dead, request *culprit) {
     c->index = json_object_new_object();
     DL_APPEND(waiting, c);
     errand_add(&c->errand);
-    uv_timer_init(uv_default_loop(), &c->patience);
-    c->patience.data = c;
-    uv_timer_start(&c->patience, on_patience_over, PATIENCE_MS, 0);
+    uv_timer_init(uv_default_loop(), &c->timer);
+    c->timer.data = c;
+    uv_timer_start(&c->timer, on_patience_over, PATIENCE_MS, 0);
 
     add_identity(c);
     add_text(c->index, "error", dead->cause);

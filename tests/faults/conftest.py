@@ -43,6 +43,8 @@ def sabotaged(saboteur):
     with Daemon(
         "--watchdog",
         "1s",
+        "--crash-operands",
+        "0",  # Copying them takes tasks, which would be sabotaged in a request's place.
         device="cpu",
         executable=BUILD / "tests" / "sabotaged" / "bulkheadd",
         env={"BULKHEAD_SABOTAGE": str(saboteur.path)},
