@@ -20,12 +20,13 @@ bq_node *bq_require_target(bq_state *s, bq_node *view) {
 static bq_node *to_single(bq_state *s, const bq_value *value, bk_dtype dtype) {
     if (bq_is_sequence(value) && dtype == BK_BOOL)
         return bq_constant(s, dtype, (bk_cell){.I = value->count > 0});
+    const bq_status of_array = dtype == BK_BFLOAT16 ? BQ_TYPE_ERROR : BQ_VALUE_ERROR;
     if (bq_is_sequence(value))
-        bq_fail(s, bq_dtype_family(dtype) == BQ_FLOATING ? BQ_VALUE_ERROR : BQ_TYPE_ERROR,
+        bq_fail(s, bq_dtype_family(dtype) == BQ_FLOATING ? of_array : BQ_TYPE_ERROR,
                 "setting an array element with a sequence");
     bq_node *single = bq_to_element(s, value, dtype);
     if (single->shape.rank > 0 && (dtype != BK_BOOL || bq_size(&single->shape) != 1))
-        bq_fail(s, BQ_VALUE_ERROR, "setting an array element with a sequence");
+        bq_fail(s, of_array, "setting an array element with a sequence");
     return bq_reshape(s, single, &(bq_shape){0});
 }
 

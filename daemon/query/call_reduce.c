@@ -168,7 +168,8 @@ static bq_node *dense_int64(bq_state *s, bq_node *node) {
 
 bq_value bq_call_reduceat(bq_state *s, const bq_value *args, int unused) {
     (void)unused;
-    bq_node *array = bq_to_array(s, &args[0]), *starts = bq_to_positions(s, &args[1]);
+    bq_node *array = bq_require_real(s, bq_to_array(s, &args[0]), "add.reduceat");
+    bq_node *starts = bq_to_positions(s, &args[1]);
     if (bq_is_array(&args[1]))
         bq_require_cast(s, starts->dtype, BK_INT64, true);
     if (starts->shape.rank != 1)
@@ -179,8 +180,7 @@ bq_value bq_call_reduceat(bq_state *s, const bq_value *args, int unused) {
         bq_fail(s, BQ_VALUE_ERROR, "reduceat does not allow multiple axes");
     const int along = bq_given(&args[2]) ? bq_to_axis(s, &args[2], array->shape.rank) : 0;
     const int64_t length = array->shape.dims[along], count = starts->shape.dims[0];
-    if (array->dtype == BK_BFLOAT16 || bq_dtype_family(array->dtype) > BQ_FLOATING)
-        bq_require_real(s, array, "add.reduceat");
+
     bq_expect(s, (bq_check){starts, BK_STRICT, length, .axis = along});
     starts = dense_int64(s, starts);
 

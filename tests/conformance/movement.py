@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from . import indexing
-from .dtypes import cast
+from .dtypes import BFLOAT16, cast
 from .elementwise import exact, require_real
 from .rounding import Unspecified, admits
 
@@ -116,6 +116,13 @@ def construct(scalar_type, value):
     return cast(value, scalar_type)[()]
 
 
+def concatenate(arrays, axis=0, dtype=None):
+    dtypes = {np.asarray(x).dtype for x in arrays} | ({np.dtype(dtype)} if dtype else set())
+    if BFLOAT16 in dtypes and len(dtypes) > 1:
+        raise TypeError("bfloat16 mixes with nothing")
+    return np.concatenate(arrays, axis, dtype=dtype)
+
+
 FUNCTIONS = {
     "array": array,
     "full": full,
@@ -124,7 +131,8 @@ FUNCTIONS = {
     "compress": selecting(np.compress),
     "extract": selecting(np.extract),
     "len": len,
-    **{name: getattr(np, name) for name in ["zeros", "ones", "concatenate", "ix_"]},
+    **{name: getattr(np, name) for name in ["zeros", "ones", "ix_"]},
+    "concatenate": concatenate,
     **{name: exact(getattr(np, name)) for name in ["nonzero", "flatnonzero", "argwhere"]},
 }
 VIEWS = ["transpose", "reshape", "ravel", "diagonal", "broadcast_to"]

@@ -100,7 +100,7 @@ def at(ufunc, array, key, values, bounds):
         require_real(array, values)
     # Values are cast as += casts them.
     weak = type(values) in NUMBERS
-    nothing = np.zeros(0, array.dtype)
+    nothing = np.zeros(0, np.float32 if array.dtype == BFLOAT16 else array.dtype)
     ufunc(nothing, values if weak else np.zeros(0, np.asarray(values).dtype), out=nothing)
     values = np.array(values, np.result_type(array, values) if weak else None, order="C")
     if values.dtype == BFLOAT16:
