@@ -100,9 +100,13 @@ bq_value bq_call_concatenate(bq_state *s, const bq_value *args, int unused) {
     const int count = args[0].count;
     if (count == 0)
         bq_fail(s, BQ_VALUE_ERROR, "need at least one array to concatenate");
-    bq_value *parts = memcpy(bq_new(s, bq_value, count), args[0].items, sizeof *parts * count);
+    bq_value *parts = bq_duplicate(&s->scope, args[0].items, sizeof *parts * count);
     const bk_dtype dtype = bq_to_dtype(s, &args[2], bq_common_dtype(s, parts, count));
     const bool flat = args[1].kind == BQ_IS_NONE;
+    for (int i = 0; i < count; i++)
+        if ((parts[i].kind == BQ_IS_ARRAY && parts[i].array->dtype == BK_BFLOAT16) !=
+            (dtype == BK_BFLOAT16))
+            bq_fail(s, BQ_TYPE_ERROR, "bfloat16 does not mix with other dtypes: use astype");
 
     bq_shape shape = {0};
     int axis = 0;
@@ -127,8 +131,9 @@ bq_value bq_call_concatenate(bq_state *s, const bq_value *args, int unused) {
                     bq_format_shape(s, &parts[0].array->shape), bq_format_shape(s, &part->shape),
                     axis);
     }
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
         bq_require_cast(s, parts[i].array->dtype, dtype, false);
+    }
     bq_node *whole = bq_new_scratch(s, dtype, &shape);
     for (int64_t i = 0, start = 0; i < count; i++) {
         bq_node *part = parts[i].array;

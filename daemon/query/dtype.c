@@ -1,7 +1,5 @@
 #include "daemon/query/dtype.h"
 
-#include <string.h>
-
 const char *bq_dtype_name(bk_dtype dtype) {
 #define NAME(name, text, type, cls) text,
     static const char *const names[] = {BK_DTYPES(NAME)};
@@ -18,10 +16,10 @@ bool bq_find_dtype(const char *name, bk_dtype *out) {
                    {"float", BK_FLOAT64},
                    {"complex", BK_COMPLEX128}};
     for (size_t i = 0; i < sizeof aliases / sizeof aliases[0]; i++)
-        if (strcmp(name, aliases[i].name) == 0)
+        if (bq_same_word(name, aliases[i].name))
             name = bq_dtype_name(aliases[i].dtype);
     for (*out = 0; *out < BK_DTYPE_COUNT; ++*out)
-        if (strcmp(name, bq_dtype_name(*out)) == 0)
+        if (bq_same_word(name, bq_dtype_name(*out)))
             return true;
     return false;
 }

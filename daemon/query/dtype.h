@@ -2,7 +2,14 @@
 #ifndef BULKHEAD_QUERY_DTYPE_H
 #define BULKHEAD_QUERY_DTYPE_H
 
+#include <string.h>
+
 #include "daemon/query/query.h"
+
+/* Every argument's name is compared with every reserved word, and most differ at once. */
+static inline bool bq_same_word(const char *a, const char *b) {
+    return *a == *b && strcmp(a, b) == 0;
+}
 
 /* A "same_kind" cast never moves to an earlier one. */
 typedef enum { BQ_BOOLEAN, BQ_UNSIGNED, BQ_SIGNED, BQ_FLOATING, BQ_COMPLEX_FLOATING } bq_family;

@@ -189,7 +189,7 @@ static void run_statements(bq_state *s) {
     bq_copy_shared_arrays(s);
     if (!s->request->leave_running)
         bq_synchronize(s);
-    s->outcome->complete = true;
+    s->outcome->needs.complete = true;
     if (s->engine == NULL && s->needs_run)
         s->outcome->error.status = BQ_NEEDS_DATA;
     else
@@ -227,10 +227,8 @@ bq_status bq_evaluate(const bq_request *request, bq_outcome *outcome) {
                   .outcome = outcome};
     outcome->error.status = BQ_OK;
     outcome->error.message[0] = outcome->structure[0] = '\0';
-    outcome->result_count = outcome->created_count = 0;
-    outcome->created_size = outcome->result_size = outcome->scratch_size = 0;
-    outcome->points = 0;
-    outcome->complete = outcome->waits = false;
+    outcome->result_count = 0;
+    outcome->needs = (bq_needs){0};
     if (!attempt(&s, run_statements))
         conclude_failure(&s);
     bq_free_scratch(&s, true);

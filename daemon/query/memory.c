@@ -31,8 +31,8 @@ static void take_scratch(bq_state *s, bq_block *block) {
     block->next_scratch = s->scratch;
     s->scratch = block;
     count(&s->scratch_size, block->size);
-    if (s->scratch_size > s->outcome->scratch_size)
-        s->outcome->scratch_size = s->scratch_size;
+    if (s->scratch_size > s->outcome->needs.scratch_size)
+        s->outcome->needs.scratch_size = s->scratch_size;
 }
 
 bq_node *bq_new_scratch(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
@@ -44,8 +44,8 @@ bq_node *bq_new_scratch(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
 bq_node *bq_new_array(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
     bq_node *view = new_view(s, BQ_BLOCK_CREATED, dtype, shape);
     s->needs_run = true;
-    s->outcome->created_count++;
-    count(&s->outcome->created_size, view->block->size);
+
+    count(&s->outcome->needs.created_size, view->block->size);
     if (s->engine != NULL) {
         const bq_array like = describe(dtype, shape);
         bq_require(s, s->engine->create(s->request->context, &like, &view->block->array));
@@ -75,7 +75,7 @@ bq_node *bq_new_result(bq_state *s, bk_dtype dtype, const bq_shape *shape) {
     bq_node *view = new_view(s, BQ_BLOCK_CREATED, dtype, shape);
     bq_array *array = &outcome->results[outcome->result_count++];
     *array = describe(dtype, shape);
-    count(&outcome->result_size, view->block->size);
+    count(&outcome->needs.result_size, view->block->size);
     if (s->engine != NULL)
         bq_require(s, s->engine->result(s->request->context, array));
     view->block->data = array->data;

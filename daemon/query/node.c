@@ -7,7 +7,7 @@
 enum { CHEAP_STEPS = 6, REUSED = 4, LARGE = 1 << 16 };
 
 bq_node *bq_clone(bq_state *s, const bq_node *node) {
-    return memcpy(bq_new(s, bq_node, 1), node, sizeof *node);
+    return bq_duplicate(&s->scope, node, sizeof *node);
 }
 
 bq_node *bq_as_copy(bq_state *s, const bq_node *node) {

@@ -86,7 +86,7 @@ static const struct {
 
 static bool find_constant(const char *name, bq_value *out) {
     for (int i = 0; i < COUNT(constants); i++)
-        if (strcmp(name, constants[i].name) == 0) {
+        if (bq_same_word(name, constants[i].name)) {
             *out = constants[i].value;
             return true;
         }
@@ -96,7 +96,7 @@ static bool find_constant(const char *name, bq_value *out) {
 
 static const char *find_advice(const char *spelling) {
     for (int i = 0; i < COUNT(left_out); i++)
-        if (strcmp(spelling, left_out[i].spelling) == 0)
+        if (bq_same_word(spelling, left_out[i].spelling))
             return left_out[i].advice;
     return NULL;
 }

@@ -143,19 +143,21 @@ typedef struct {
 
 enum { BQ_MAX_STRUCTURE = 4 * BQ_MAX_RESULTS };
 
+/* What a request will take, as far as an evaluation without an engine could follow it. */
+typedef struct {
+    int64_t created_size, result_size, scratch_size; /* Bytes of device memory. */
+    int64_t points;                                  /* That its tasks visit. */
+    bool waits;    /* It starts a task after waiting for another. */
+    bool complete; /* No shape depends on data, so the sizes of arrays and results are exact. */
+} bq_needs;
+
 typedef struct {
     bq_error error;
     /* The result: "" for none, "a" for an array, "(aa)" for a tuple; inside one, "n" is None. */
     char structure[BQ_MAX_STRUCTURE];
     int result_count;
     bq_array results[BQ_MAX_RESULTS];
-    /* Without an engine: lower bounds on the device memory that the request will take, in bytes.
-     * They are exact for arrays and results if complete is set. */
-    int64_t created_size, result_size, scratch_size;
-    int created_count;
-    int64_t points; /* That its tasks visit. */
-    bool waits;     /* It starts a task after waiting for another. */
-    bool complete;  /* The whole request was followed: no shape depends on data. */
+    bq_needs needs;
 } bq_outcome;
 
 /* With an engine, returns once all its tasks are over, unless the engine failed.

@@ -21,7 +21,7 @@ void bq_arena_free(bq_arena *arena) {
     }
 }
 
-void *bq_alloc(bq_scope *scope, size_t size) {
+static void *take(bq_scope *scope, size_t size) {
     bq_arena *arena = &scope->arena;
     const size_t taken = (size + ALIGNMENT) & ~(size_t)(ALIGNMENT - 1);
     if (taken > arena->room) {
@@ -40,7 +40,15 @@ void *bq_alloc(bq_scope *scope, size_t size) {
     arena->next += taken;
     arena->room -= taken;
     ASAN_UNPOISON_MEMORY_REGION(memory, size);
-    return memset(memory, 0, size);
+    return memory;
+}
+
+void *bq_alloc(bq_scope *scope, size_t size) {
+    return memset(take(scope, size), 0, size);
+}
+
+void *bq_duplicate(bq_scope *scope, const void *bytes, size_t size) {
+    return memcpy(take(scope, size), bytes, size);
 }
 
 void bq_raise(bq_scope *scope, bq_status status, const char *format, ...) {

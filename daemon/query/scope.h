@@ -23,7 +23,9 @@ typedef struct {
 } bq_scope;
 
 void bq_arena_free(bq_arena *arena);
-void *bq_alloc(bq_scope *scope, size_t size); /* Zeroed, and aligned to 16 bytes. */
+/* Each is aligned to 16 bytes. */
+void *bq_alloc(bq_scope *scope, size_t size); /* Zeroed. */
+void *bq_duplicate(bq_scope *scope, const void *bytes, size_t size);
 
 _Noreturn void bq_raise(bq_scope *scope, bq_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));

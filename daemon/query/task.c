@@ -40,8 +40,8 @@ static bool begin(bq_state *s, bq_compiler *compiler, const bq_shape *shape) {
         bq_fail(s, BQ_MEMORY_ERROR, "cannot compute %" PRId64 " elements: the limit is %" PRId64,
                 points, BQ_MAX_POINTS);
     s->needs_run |= points > 0;
-    s->outcome->points += points;
-    s->outcome->waits |= s->waited;
+    s->outcome->needs.points += points;
+    s->outcome->needs.waits |= s->waited;
     bq_begin_program(compiler, shape);
     return points > 0 && s->engine != NULL;
 }

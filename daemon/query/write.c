@@ -71,7 +71,7 @@ static bool covers_much(bq_state *s, const bq_selection *selection) {
 
 /* For a store whose value does not depend on the target. It needs this much more scratch. */
 static bool commit(bq_state *s, const bq_block *target, __int128 size, __int128 scratch) {
-    scratch += s->outcome->scratch_size;
+    scratch += s->outcome->needs.scratch_size;
     if (!s->only_statement || size < LARGE_WRITE || target->kind != BQ_BLOCK_STORED ||
         scratch >= s->request->repeat_room)
         return false;

@@ -7,17 +7,45 @@
 #include "daemon/supervisor/plan.h"
 #include "daemon/supervisor/pool.h"
 
-enum { QUICK_POINTS = 1 << 20 };
+enum { QUICK_POINTS = 1 << 20, ADMISSIONS = 256 };
 
 static bq_outcome outcome; /* Of the latest evaluation. Too large to keep for each request. */
+
+static bool peeked;
+
+/* A server sends a few queries over and over, and the guards would say the same of each. A false
+ * match could only pass a bad query to a worker, which checks everything again. */
+static struct admission {
+    uint64_t key;
+    bq_needs needs;
+} admissions[ADMISSIONS];
 
 static bool peek(void *context, const bq_array *argument, int64_t offset, void *out, size_t size) {
     const request *r = context;
     const binding *bound = argument->owner;
+    peeked = true;
     if (bound->buffer != NULL)
         return pread(bound->buffer->fd, out, size, bound->offset + offset) == (ssize_t)size;
     memcpy(out, r->payload + bound->offset + offset, size);
     return true;
+}
+
+/* Of all that the guards depend on, short of the bytes of arguments. */
+static uint64_t admission_key(const plan *p) {
+    uint64_t key = XXH3_64bits_withSeed(p->order.text.data, p->order.text.len, p->order.bounds);
+    key = XXH3_64bits_withSeed(p->meanings, p->order.n_meanings * sizeof *p->meanings, key);
+    for (size_t i = 0; i < p->order.n_variables; i++) {
+        const bq_variable *variable = &plan_variable(p, i)->variable;
+        const bq_array *layout = variable->array;
+        const int form[] = {variable->kind, variable->is_scalar,
+                            layout != NULL ? (int)layout->dtype : -1};
+        key = XXH3_64bits_withSeed(form, sizeof form, key);
+        if (layout != NULL)
+            key = XXH3_64bits_withSeed(layout->shape, layout->rank * sizeof *layout->shape, key);
+        else
+            key = XXH3_64bits_withSeed(&variable->number, sizeof variable->number, key);
+    }
+    return key | 1;
 }
 
 /* A damaged array is hidden, as if its name were free. So it can be replaced, but never read. */
@@ -36,11 +64,21 @@ static bq_status guard(request *r, plan *p, bool show_damaged) {
             bound->variable.array = &bound->layout;
         }
     }
+    const uint64_t key = admission_key(p);
+    struct admission *known = &admissions[key / 2 % ADMISSIONS];
+    if (known->key == key) {
+        outcome.needs = known->needs;
+        return BQ_NEEDS_DATA;
+    }
     for (size_t i = 0; i < p->order.n_meanings; i++)
         variables[i] = &plan_variable(p, p->meanings[i])->variable;
     const bq_request asked = {p->parsed->query, variables, p->order.bounds, .peek = peek,
                               .context = r};
-    return bq_evaluate(&asked, &outcome);
+    peeked = false;
+    const bq_status status = bq_evaluate(&asked, &outcome);
+    if (status == BQ_NEEDS_DATA && !peeked)
+        *known = (struct admission){key, outcome.needs};
+    return status;
 }
 
 static const binding *find_damaged(const plan *p) {
@@ -123,9 +161,10 @@ void plan_describe(request *r, plan *p) {
 
 static bool is_quick(const plan *p) {
     const uint64_t output = p->order.output != NULL ? p->order.output->size : 0;
-    return !p->parsed->writes && outcome.complete && !outcome.waits &&
-           outcome.points <= QUICK_POINTS && outcome.scratch_size <= FRAME_MAX_PAYLOAD &&
-           (uint64_t)outcome.result_size <=
+    return !p->parsed->writes && outcome.needs.complete && !outcome.needs.waits &&
+           outcome.needs.points <= QUICK_POINTS &&
+           outcome.needs.scratch_size <= FRAME_MAX_PAYLOAD &&
+           (uint64_t)outcome.needs.result_size <=
                (output > FRAME_MAX_PAYLOAD ? output : FRAME_MAX_PAYLOAD);
 }
 
@@ -140,7 +179,7 @@ static int64_t repeat_room(const plan *p) {
 
 static step order_evaluation(request *r, plan *p) {
     const uint64_t output = p->order.output != NULL ? p->order.output->size : 0;
-    const uint64_t results = (uint64_t)outcome.result_size;
+    const uint64_t results = (uint64_t)outcome.needs.result_size;
     int new_arrays = 0;
     for (int i = 0; i < p->count; i++) {
         const binding *bound = &p->bindings[i];
@@ -151,14 +190,14 @@ static step order_evaluation(request *r, plan *p) {
     const uint64_t elsewhere = output + FRAME_MAX_PAYLOAD;
     const int64_t waiting = results > elsewhere ? (int64_t)(results - elsewhere) : 0;
     int64_t lasting;
-    if (__builtin_add_overflow(outcome.created_size, waiting, &lasting))
+    if (__builtin_add_overflow(outcome.needs.created_size, waiting, &lasting))
         lasting = INT64_MAX;
-    const step next = budget_admit(r, new_arrays, lasting, outcome.scratch_size);
+    const step next = budget_admit(r, new_arrays, lasting, outcome.needs.scratch_size);
     if (next != STEP_ON)
         return next;
 
     const uint64_t padded = results + (uint64_t)RESULT_ALIGNMENT * BQ_MAX_RESULTS;
-    r->promised = outcome.complete && padded < FRAME_MAX_PAYLOAD ? padded : FRAME_MAX_PAYLOAD;
+    r->promised = outcome.needs.complete && padded < FRAME_MAX_PAYLOAD ? padded : FRAME_MAX_PAYLOAD;
     plan_describe(r, p);
     r->job.kind_case = WORKER__JOB__KIND_EVALUATE;
     r->job.evaluate = &p->order;

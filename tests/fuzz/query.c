@@ -164,10 +164,11 @@ static void compare_outcomes(const bq_outcome *guard, const bq_outcome *real) {
     /* An IndexError is refused at once, even if a ValueError in the data might come before it. */
     REQUIRE(verdict == BQ_NEEDS_DATA || verdict == status ||
             (verdict == BQ_INDEX_ERROR && status == BQ_VALUE_ERROR));
-    if (!guard->complete || status != BQ_OK)
+    if (!guard->needs.complete || status != BQ_OK)
         return;
     REQUIRE(strcmp(guard->structure, real->structure) == 0);
-    REQUIRE(guard->result_size == real->result_size && guard->created_size == real->created_size);
+    REQUIRE(guard->needs.result_size == real->needs.result_size &&
+            guard->needs.created_size == real->needs.created_size);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

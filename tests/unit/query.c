@@ -135,13 +135,13 @@ static void test_moves_and_copies(void **unused) {
     assert_int_equal(guard("a, i = i, a"), BQ_OK);
     assert_ptr_equal(variables[0].array, variable_named("i").array);
     assert_int_equal(guard("b = a"), BQ_NEEDS_DATA);
-    assert_int_equal(outcome.created_size, sizeof(double[2][3][4]));
+    assert_int_equal(outcome.needs.created_size, sizeof(double[2][3][4]));
 }
 
 static void test_lookups_hold_no_gathered_rows(void **unused) {
     (void)unused;
     assert_int_equal(guard("a[zeros((5, 100000), int8)].sum(axis=1)"), BQ_NEEDS_DATA);
-    assert_int_equal(outcome.scratch_size, outcome.result_size);
+    assert_int_equal(outcome.needs.scratch_size, outcome.needs.result_size);
 }
 
 static void check_repeated(const char *head, const char *part, int times, bq_status status,
