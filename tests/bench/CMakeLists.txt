@@ -1,2 +1,4 @@
-add_executable(bench-client client.c)
-target_link_libraries(bench-client PRIVATE bulkhead-static)
+foreach(client burst stream)
+  add_executable(bench-${client} ${client}.c)
+  target_link_libraries(bench-${client} PRIVATE bulkhead-static)
+endforeach()

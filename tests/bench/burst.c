@@ -1,29 +1,13 @@
-/* The benchmark's C client: bench-client SOCKET TEXT FD BURST IDS RESULT_BYTES.
+/* bench-burst SOCKET TEXT FD BURST IDS RESULT_BYTES.
  *
  * For each byte on its input it runs TEXT BURST times, back to back, and then writes a byte. FD is
  * a file shared with the harness, which holds for one burst, in this order: the nanoseconds that
  * each request took, each one's IDS int64 ids, and each one's result. The harness makes the ids and
  * checks the results, as it does for the peers. */
-#include <bulkhead.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <time.h>
-#include <unistd.h>
 
-static void require(bool condition, const char *problem) {
-    if (!condition) {
-        fprintf(stderr, "bench-client: %s\n", problem);
-        _exit(1);
-    }
-}
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
-}
+#include "tests/bench/client.h"
 
 /* Times all that a caller does for one lookup, from binding its ids to freeing its result. */
 static int64_t time_request(bh_conn *conn, bh_query *query, const int64_t *ids, int64_t count,
@@ -32,17 +16,13 @@ static int64_t time_request(bh_conn *conn, bh_query *query, const int64_t *ids, 
     const int64_t start = now_ns();
     bh_bind_array(query, "ids", BH_INT64, 1, &count, ids);
     bh_set_output(query, output, size);
-    const bh_status status = bh_run(conn, query, &result);
-    require(status == BH_OK, bh_result_error(result));
-    const bh_array *array = bh_result_array(result, 0);
-    require(array != NULL && bh_array_data(array) == output && bh_array_bytes(array) == size,
-            "the result is not in the shared buffer");
-    bh_result_free(result);
+    bh_send(conn, query, &result);
+    finish(result, output, size);
     return now_ns() - start;
 }
 
 int main(int word_count, char **words) {
-    require(word_count == 7, "usage: bench-client SOCKET TEXT FD BURST IDS RESULT_BYTES");
+    require(word_count == 7, "usage: bench-burst SOCKET TEXT FD BURST IDS RESULT_BYTES");
     const int fd = (int)strtol(words[3], NULL, 10);
     const size_t burst = strtoull(words[4], NULL, 10), count = strtoull(words[5], NULL, 10),
                  size = strtoull(words[6], NULL, 10), ids_size = burst * count * sizeof(int64_t);
@@ -55,7 +35,7 @@ int main(int word_count, char **words) {
     bh_buffer *in, *out;
     require(bh_connect(words[1], &conn) == BH_OK, "cannot connect");
     require(bh_buffer_new(conn, ids_size, &in) == BH_OK, "no buffer for the ids");
-    require(bh_buffer_new(conn, burst * size, &out) == BH_OK, "no buffer for the results");
+    require(bh_buffer_new(conn, burst * size + 1, &out) == BH_OK, "no buffer for the results");
     bh_query_new(words[2], &query);
     int64_t *ids = bh_buffer_data(in);
     char *results = bh_buffer_data(out);

@@ -1,0 +1,96 @@
+"""A peer in a process of its own: peer.py DEVICE ROLE ARGUMENT.
+
+lookups MODULE   answers as bench-stream does. The line "busy" starts a model on the same card.
+fault cupy       answers one line, and on the next stores to an illegal address
+reload FILE      loads a .npy file into CuPy, and answers a line once it has looked up a row
+"""
+
+import importlib
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from bench.contenders import PEERS, checked_burst
+
+
+def answer(**figures):
+    print(json.dumps(figures), flush=True)
+
+
+def start_model(torch):
+    """Multiplies matrices without pause, and moves this thread to a stream that goes first."""
+    weights = torch.full((4096, 4096), 1 / 4096, dtype=torch.float16, device="cuda")
+    running = threading.Event()
+
+    def infer():
+        while True:
+            for _ in range(20):
+                weights @ weights
+            torch.cuda.current_stream().synchronize()
+            running.set()
+
+    threading.Thread(target=infer, daemon=True).start()
+    if not running.wait(60):
+        raise RuntimeError("the model did not start")
+    torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
+
+
+def look_up(peer, seconds, period, random):
+    """The rate leaves out the time spent checking."""
+    shape, samples = (8 if period else 128, 16), []
+    with peer.pinned(shape, period) as burst:
+        end = time.monotonic() + seconds
+        while not samples or time.monotonic() < end:
+            samples.append(checked_burst(burst, shape, random))
+    times = np.concatenate(samples)
+    median, p99, longest = np.percentile(times, [50, 99, 100])
+    answer(rate=1e9 / times.mean(), median=median, p99=p99, max=longest)
+
+
+def lookups(name):
+    module = importlib.import_module(name)
+    peer, random = PEERS[name](module, sys.argv[1] != "cpu"), np.random.default_rng(os.getpid())
+    for line in sys.stdin:
+        if line == "busy\n":
+            start_model(module)
+            answer()
+        else:
+            seconds, _, period = map(float, line.split())
+            look_up(peer, seconds, period, random)
+
+
+def fault(name):
+    cupy = importlib.import_module(name)
+    store = cupy.RawKernel('extern "C" __global__ void store(int *at) { *at = 1; }', "store")
+    store((1,), (1,), (cupy.zeros(1, np.int32),))
+    cupy.cuda.Device().synchronize()
+    input()
+    answer()
+    input()
+    try:
+        store((1,), (1,), (np.uint64(8),))
+        cupy.cuda.Device().synchronize()
+        answer(error="")
+    except Exception as error:
+        answer(error=str(error))
+    os._exit(0)
+
+
+def reload(path):
+    import cupy
+
+    stored = np.load(path, mmap_mode="r")
+    row = cupy.asarray(stored)[-1].get()
+    input()
+    answer(right=bool(np.array_equal(row, stored[-1])))
+
+
+if __name__ == "__main__":
+    {"lookups": lookups, "fault": fault, "reload": reload}[sys.argv[2]](sys.argv[3])
