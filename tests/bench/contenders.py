@@ -9,6 +9,7 @@ import contextlib
 import mmap
 import os
 import subprocess
+import tempfile
 import time
 
 import numpy as np
@@ -23,8 +24,9 @@ def checked_burst(burst, shape, random):
     """Runs a burst on fresh ids, and returns its nanoseconds."""
     ids = random.integers(0, TABLE_ROWS, shape, dtype=np.int64)
     times, results = burst(ids)
-    for asked, got in zip(ids, results, strict=True):
-        if not np.array_equal(got, (asked[:, None] * 63).astype(np.float32) + COLUMNS):
+    firsts, rows = (ids.reshape(-1, 1) * 63).astype(np.float32), results.reshape(-1, WIDTH)
+    for at in range(0, ids.size, 1024):  # In pieces that stay in the cache.
+        if not np.array_equal(rows[at : at + 1024], firsts[at : at + 1024] + COLUMNS):
             raise AssertionError("a wrong result")
     return np.array(times)
 
@@ -74,7 +76,8 @@ def c_client(socket, text, shape, width=WIDTH):
     """Through shared buffers. A width of 0 is for a text with no result."""
     count, rows = shape
     ids_at, rows_at, result_bytes = 8 * count, 8 * count * (1 + rows), rows * width * 4
-    fd = os.memfd_create("bench")
+    with tempfile.TemporaryFile() as file:
+        fd = os.dup(file.fileno())
     os.ftruncate(fd, rows_at + count * result_bytes)
     shared = mmap.mmap(fd, 0)
     times = np.ndarray(count, np.int64, shared)

@@ -65,7 +65,7 @@ class Bench:
             start = time.monotonic()
             figure = measure(*arguments)
             figure = figure if isinstance(figure, dict) else {"value": figure}
-            self.report.add(key, contender, figure)
+            self.report.add(key, contender, figure | {"value": float(figure["value"])})
             shown = f"{figure['value']:.6g} {self.report.rows[key].unit}"
             print(
                 f"{key}, {contender}: {shown} [{time.monotonic() - start:.1f} s]", file=sys.stderr

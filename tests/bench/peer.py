@@ -43,15 +43,15 @@ def start_model(torch):
 
 
 def look_up(peer, seconds, period, random):
-    """The rate leaves out the time spent checking."""
     shape, samples = (8 if period else 128, 16), []
     with peer.pinned(shape, period) as burst:
-        end = time.monotonic() + seconds
-        while not samples or time.monotonic() < end:
+        start, elapsed = time.monotonic(), 0
+        while not samples or elapsed < seconds:
             samples.append(checked_burst(burst, shape, random))
+            elapsed = time.monotonic() - start
     times = np.concatenate(samples)
     median, p99, longest = np.percentile(times, [50, 99, 100])
-    answer(rate=1e9 / times.mean(), median=median, p99=p99, max=longest)
+    answer(rate=len(times) / elapsed, median=median, p99=p99, max=longest)
 
 
 def lookups(name):

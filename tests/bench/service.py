@@ -6,8 +6,11 @@ import threading
 from bench.harness import LABELS, Clients
 from bench.report import OURS, Row
 
-PROCESSES = 8
 DEPTH = 32
+
+
+def processes(bench):
+    return 2 if bench.quick else 8
 
 
 def rows(bench):
@@ -33,7 +36,7 @@ def rows(bench):
 def record_common(bench, name, start_clients, pipelining, memory_before):
     """The rows that Bulkhead's clients and a peer's processes both run."""
     eight = bench.wants("eight-latency", "eight-rate", "eight-memory")
-    with start_clients(PROCESSES if eight or pipelining > 1 else 1) as clients:
+    with start_clients(processes(bench) if eight or pipelining > 1 else 1) as clients:
 
         def look_up(**how):
             return clients.look_up(bench.seconds, **how)
@@ -48,7 +51,7 @@ def record_common(bench, name, start_clients, pipelining, memory_before):
         bench.record("eight-latency", name, look_up)
         bench.record("eight-rate", name, lambda: look_up()["rate"])
         bench.record("eight-memory", name, memory)
-        if name != OURS:
+        if name == LABELS["torch"]:
             bench.record("busy-card", name, beside_model, bench, clients, clients)
 
 
@@ -98,7 +101,7 @@ def ours(bench):
     with bench.serve() as served:
         served.provide("table")
         served.settle()
-        record_common(bench, OURS, served.streams, PROCESSES, before)
+        record_common(bench, OURS, served.streams, processes(bench), before)
         bench.record("beside-bulk", OURS, beside_bulk, served)
         if "torch" in bench.peers():
             bench.record("busy-card", OURS, ours_beside_model, served)
