@@ -189,10 +189,6 @@ static void choose_paths(void) {
     if (config.socket == NULL)
         config.socket =
             geteuid() == 0 ? "/run/bulkhead.sock" : under("XDG_RUNTIME_DIR", "/bulkhead.sock");
-    if (config.socket == NULL) {
-        log_line("XDG_RUNTIME_DIR is not set, so --socket must say where to listen");
-        exit(EXIT_USAGE);
-    }
     if (config.state_dir == NULL && (config.state_dir = under("STATE_DIRECTORY", "")) != NULL)
         config.state_dir[strcspn(config.state_dir, ":")] = '\0'; /* systemd may list several. */
     if (config.state_dir == NULL)

@@ -41,7 +41,7 @@ typedef struct {
 
 /* A new setting is a field here and a row in settings.c. */
 typedef struct {
-    char *socket, *state_dir; /* state_dir may be NULL. */
+    char *socket, *state_dir; /* Either may be NULL. */
     device_choice device;
     int ordinal;
     int workers, spares;
@@ -50,6 +50,8 @@ typedef struct {
     uint64_t kernel_ns, quarantine_ns;
     int crash_reports;
     uint64_t crash_space, crash_operands;
+    uint64_t drain_ns;
+    char *metrics_file; /* Or NULL. */
     bool exit_with_stdin;
     int max_arrays, max_buffers, max_connections; /* Lower where fds are few. */
 } settings;

@@ -11,12 +11,14 @@
 #include <unistd.h>
 
 #include "daemon/common/text.h"
+#include "daemon/supervisor/metrics.h"
 #include "daemon/supervisor/pool.h"
 
 enum { REQUESTS_A_TURN = 64, MAX_DEPTH = 32, TIME_SLICE_NS = 400000 };
 
 static connection *connections, *first_awake, *last_awake;
 static int count;
+static uint64_t held_since = UINT64_MAX;
 
 int connection_count(void) {
     return count;
@@ -88,6 +90,7 @@ __attribute__((format(printf, 3, 4))) static void refuse(connection *c, error_co
 
 void connection_forget(request *r) {
     connection *c = r->conn;
+    metrics_count(r);
     if (r->state >= REQUEST_PENDING) {
         c->running--;
         c->promised -= r->promised;
@@ -234,7 +237,7 @@ static bool take_frame(connection *c) {
 static bool admit(connection *c) {
     request *r = c->queue;
     step next = STEP_ON;
-    if (r == NULL)
+    if (r == NULL || r->received > held_since)
         return false;
     if (r->state == REQUEST_QUEUED) {
         if (c->running >= c->depth || c->barrier != NULL || c->promised >= MAX_PROMISED_BYTES ||
@@ -392,7 +395,23 @@ bool connections_tick(uint64_t now, uint64_t elapsed) {
     return needed;
 }
 
+void connections_hold(bool on) {
+    held_since = on ? clock_now() : UINT64_MAX;
+    for (connection *c = connections; c != NULL; c = c->next)
+        connection_wake(c);
+}
+
+bool connections_drained(void) {
+    for (const connection *c = connections; c != NULL; c = c->next)
+        if (c->requests != NULL && c->requests->received <= held_since)
+            return false;
+    return true;
+}
+
 void connections_stop(void) {
+    first_awake = NULL;
+    for (connection *c = connections; c != NULL; c = c->next)
+        c->awake = true; /* So that nothing lists it again. */
     while (connections != NULL) {
         connection *c = connections;
         request *r, *next;
@@ -403,8 +422,6 @@ void connections_stop(void) {
             request_end(r);
         }
         flush(c);
-        c->awake = true; /* So that nothing lists it again. */
         discard(c);
-        first_awake = NULL;
     }
 }

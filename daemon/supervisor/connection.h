@@ -62,6 +62,9 @@ void connection_charge(connection *c, uint64_t busy_ns);
 void connections_serve(void);
 /* Enforces deadlines. Returns whether any connection still needs the clock. */
 bool connections_tick(uint64_t now, uint64_t elapsed);
+/* While on, requests that arrive are not admitted. */
+void connections_hold(bool on);
+bool connections_drained(void); /* Whether all that came before the hold have ended. */
 /* Fails every request, and closes every connection. */
 void connections_stop(void);
 

@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include "daemon/supervisor/connection.h"
+#include "daemon/supervisor/events.h"
 #include "daemon/supervisor/json.h"
 #include "daemon/supervisor/pool.h"
+#include "daemon/supervisor/status.h"
 
 enum { LIST_PAGE = 512 }; /* Entries. With the longest names, they fit in a message. */
 
@@ -106,12 +108,9 @@ static void add_workers(json_object *list, worker_state state) {
     }
 }
 
-static step receive_status(request *r) {
-    const char *trouble = pool_trouble();
-    const bool down = pool_is_lost() || pool_count(WORKER_SERVING) == 0;
+json_object *status_describe(void) {
     json_object *status = json_object_new_object();
-    add_text(status, "state", down ? "down" : trouble != NULL ? "degraded" : "healthy");
-    add_text(status, "reason", trouble);
+    status_add_health(status);
     add_text(status, "version", BULKHEAD_VERSION);
     add_number(status, "pid", (uint64_t)getpid());
     add_number(status, "epoch", epoch());
@@ -142,7 +141,12 @@ static step receive_status(request *r) {
     add_number(counts, "faults", counters.faults);
     add_number(counts, "respawns", counters.respawns);
     add_number(counts, "retried", counters.retried);
-    return request_reply_json(r, status);
+    add(status, "events", events_describe());
+    return status;
+}
+
+static step receive_status(request *r) {
+    return request_reply_json(r, status_describe());
 }
 
 const request_kind status_kind = {.receive = receive_status};

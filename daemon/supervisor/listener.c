@@ -1,7 +1,8 @@
 /* The listening socket.
  *
  * It is bound under another name and renamed once it listens, so a client that sees the file can
- * connect. A file that nobody listens on is replaced, and no other file ever is. */
+ * connect. A file that nobody listens on is replaced, and no other file ever is. A socket that
+ * systemd passes is used as it is, and its file is never touched. */
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -9,6 +10,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "daemon/common/text.h"
@@ -19,7 +21,7 @@ enum { ACCEPTS_A_TURN = 16, RETRY_MS = 100, LOCK_ATTEMPTS = 200, LOCK_PAUSE_US =
 static int listener = -1;
 static uv_poll_t watcher;
 static uv_timer_t retry;
-static struct stat bound;
+static struct stat bound; /* Zero if the socket was passed. */
 
 static bool cannot_listen(const char *why) {
     log_line("cannot listen on %s: %s", config.socket, why);
@@ -48,7 +50,31 @@ static const char *obstacle(const struct sockaddr_un *address) {
     return error == ECONNREFUSED ? NULL : strerror(error);
 }
 
+/* Returns how many listening sockets were passed. Other fds are the descriptor store's. */
+static int inherit(void) {
+    static struct sockaddr_un address;
+    const int end = SD_LISTEN_FDS_START + sd_listen_fds(0);
+    int found = 0;
+    for (int fd = SD_LISTEN_FDS_START; fd < end; fd++) {
+        socklen_t size = sizeof address - 1;
+        if (sd_is_socket_unix(fd, SOCK_STREAM, 1, NULL, 0) <= 0 || found++ > 0)
+            continue;
+        listener = fd;
+        fcntl(fd, F_SETFL, O_NONBLOCK);
+        getsockname(fd, (struct sockaddr *)&address, &size);
+        config.socket = address.sun_path;
+    }
+    return found;
+}
+
 bool listener_check(void) {
+    const int passed = inherit();
+    if (passed > 0)
+        return passed == 1 || cannot_listen("more than one listening socket was passed");
+    if (config.socket == NULL) {
+        log_line("XDG_RUNTIME_DIR is not set, so --socket must say where to listen");
+        return false;
+    }
     struct sockaddr_un address = address_with("");
     if (strlen(config.socket) + sizeof "~" > sizeof address.sun_path)
         return cannot_listen("a socket's path may have at most 106 bytes");
@@ -93,7 +119,7 @@ static int lock_directory(void) {
     return fd;
 }
 
-bool listener_open(void) {
+static bool bind_path(void) {
     const struct sockaddr_un final = address_with(""), first = address_with("~");
     const int directory = lock_directory();
     const char *why = obstacle(&final);
@@ -111,8 +137,12 @@ bool listener_open(void) {
         }
     }
     close(directory);
-    if (why != NULL)
-        return cannot_listen(why);
+    return why == NULL || cannot_listen(why);
+}
+
+bool listener_open(void) {
+    if (listener < 0 && !bind_path())
+        return false;
     uv_timer_init(uv_default_loop(), &retry);
     uv_poll_init(uv_default_loop(), &watcher, listener);
     on_retry(&retry);
@@ -121,7 +151,7 @@ bool listener_open(void) {
 
 void listener_close(void) {
     struct stat file;
-    if (listener < 0)
+    if (watcher.loop == NULL)
         return;
     if (lstat(config.socket, &file) == 0 && file.st_dev == bound.st_dev &&
         file.st_ino == bound.st_ino)

@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include "daemon/supervisor/connection.h"
+#include "daemon/supervisor/metrics.h"
 #include "daemon/supervisor/pool.h"
+#include "daemon/supervisor/publish.h"
 
 enum { TICK_MS = 10 };
 
@@ -29,6 +31,8 @@ static void on_turn(uv_prepare_t *watcher) {
     if (worked) {
         connections_serve();
         pool_serve();
+        metrics_turn();
+        publish_soon();
     }
     const uint64_t now = clock_now();
     if (worked)

@@ -1,6 +1,7 @@
 /* bulkheadd: the supervisor. It holds every array, and never touches the device.
  *
- * It listens only once the pool can serve, and stops by failing what is in flight. */
+ * It listens only once the pool can serve, and to stop it first drains: the requests in flight may
+ * finish while later ones wait, and whatever is left then fails. */
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -10,15 +11,21 @@
 #include "daemon/common/text.h"
 #include "daemon/supervisor/connection.h"
 #include "daemon/supervisor/crash.h"
+#include "daemon/supervisor/events.h"
+#include "daemon/supervisor/pool.h"
+#include "daemon/supervisor/publish.h"
+#include "daemon/supervisor/reload.h"
+
+enum { DRAIN_CHECK_MS = 5 };
 
 static int exit_status = EXIT_SUCCESS;
 static uv_signal_t signals[2];
 static uv_poll_t owner;
-static uv_idle_t stopper;
+static uv_timer_t stopper;
+static uint64_t drain_until;
 
-static void on_stop(uv_idle_t *watcher) {
-    uv_close((uv_handle_t *)watcher, NULL);
-    sd_notify(0, "STOPPING=1");
+static void finish_stopping(void) {
+    publish_stop();
     if (config.exit_with_stdin)
         uv_close((uv_handle_t *)&owner, NULL);
     for (size_t i = 0; i < sizeof signals / sizeof signals[0]; i++)
@@ -29,18 +36,31 @@ static void on_stop(uv_idle_t *watcher) {
     crashes_stop();
 }
 
-/* The stop itself waits for the top of the loop, where nothing is half done. */
+/* A timer runs at the top of the loop, where nothing is half done. */
+static void on_draining(uv_timer_t *timer) {
+    if (!connections_drained() && clock_now() < drain_until)
+        return;
+    uv_close((uv_handle_t *)timer, NULL);
+    connections_hold(false);
+    finish_stopping();
+}
+
 static void stop(int status) {
     if (stopper.loop != NULL)
         return;
     exit_status = status;
-    uv_idle_init(uv_default_loop(), &stopper);
-    uv_idle_start(&stopper, on_stop);
+    sd_notify(0, "STOPPING=1");
+    reload_allow(false);
+    connections_hold(true);
+    drain_until = clock_now() + config.drain_ns;
+    uv_timer_init(uv_default_loop(), &stopper);
+    uv_timer_start(&stopper, on_draining, 0, DRAIN_CHECK_MS);
 }
 
 static void on_signal(uv_signal_t *watcher, int number) {
     (void)watcher;
-    log_line("stopping on SIG%s", sigabbrev_np(number));
+    event(LOG_INFO, "stop", 0, "stopping on SIG%s", sigabbrev_np(number));
+    drain_until = 0; /* A second signal ends the drain. */
     stop(EXIT_SUCCESS);
 }
 
@@ -51,7 +71,7 @@ static void on_stdin(uv_poll_t *poll, int status, int events) {
     if (size > 0 || (size < 0 && (errno == EAGAIN || errno == EINTR)))
         return;
     uv_poll_stop(poll);
-    log_line("stopping, as standard input has been closed");
+    event(LOG_INFO, "stop", 0, "stopping, as standard input has been closed");
     stop(EXIT_SUCCESS);
 }
 
@@ -60,9 +80,10 @@ static void on_started(bool ok) {
         stop(EXIT_FAILURE);
         return;
     }
-    log_line("serving on %s with %s (%s) and a budget of %lld MiB", config.socket, device.name,
-             device.model, (long long)(ledger.budget >> 20));
-    sd_notify(0, "READY=1");
+    event(LOG_INFO, "start", 0, "serving on %s with %s (%s) and a budget of %lld MiB",
+          config.socket, device.name, device.model, (long long)(ledger.budget >> 20));
+    publish_start();
+    reload_allow(true);
 }
 
 /* A socket that took the number of a closed stderr would be sent the log. */
@@ -91,6 +112,7 @@ int main(int argc, char **argv) {
         uv_signal_init(uv_default_loop(), &signals[i]);
         uv_signal_start(&signals[i], on_signal, stopping_signals[i]);
     }
+    reload_watch();
     pool_start(on_started);
     loop_run();
     return exit_status;

@@ -17,6 +17,8 @@
 
 #include "daemon/common/text.h"
 #include "daemon/supervisor/crash.h"
+#include "daemon/supervisor/events.h"
+#include "daemon/supervisor/metrics.h"
 
 enum {
     FIRST_BACKOFF_MS = 50,
@@ -109,12 +111,12 @@ static void sandbox_failed_to_start(const char *cause) {
 static void failed_to_start(const char *cause) {
     loop_again();
     if (device.name[0] == '\0' && on_gpu && config.device == DEVICE_AUTO) {
-        log_line("no GPU answers, so the CPU will serve: %s", cause);
+        event(LOG_WARNING, "fallback", 0, "no GPU answers, so the CPU will serve: %s", cause);
         on_gpu = false;
         return;
     }
     snprintf(start_failure, sizeof start_failure, "a worker cannot start: %s", cause);
-    log_line("%s", start_failure);
+    event(LOG_ERR, "start-failure", 0, "%s", start_failure);
     backoff_ms = backoff_ms == 0 ? FIRST_BACKOFF_MS : 2 * backoff_ms;
     backoff_ms = backoff_ms < LAST_BACKOFF_MS ? backoff_ms : LAST_BACKOFF_MS;
     uv_timer_start(&timer, on_backoff_over, backoff_ms, 0);
@@ -128,6 +130,8 @@ void pool_condemn(worker *w, bool to_blame, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(w->cause, sizeof w->cause, format, arguments);
     va_end(arguments);
+    if (w->state == WORKER_SERVING && !stopping)
+        metrics_pause_begins();
     w->last_role = w->state;
     w->state = worker_next(w->state, WORKER_CONDEMN);
     w->to_blame = to_blame;
@@ -142,7 +146,8 @@ void pool_condemn(worker *w, bool to_blame, const char *format, ...) {
 void pool_lose(worker *w) {
     w->state = worker_next(w->state, WORKER_GIVE_UP);
     lost_count++;
-    log_line("the device is lost: worker %d was killed, and has not died", w->pid);
+    event(LOG_CRIT, "device-lost", w->pid,
+          "the device is lost: worker %d was killed, and has not died", w->pid);
     recovery_begin(w, false);
 }
 
@@ -155,7 +160,8 @@ static void fence(worker *w) {
     text_mend(w->cause);
     if (!stopping && w->last_role >= WORKER_SPARE) {
         counters.faults++;
-        log_line("%s worker %d is gone: %s", worker_role(w->last_role), w->pid, w->cause);
+        event(LOG_WARNING, "fault", w->pid, "%s worker %d is gone: %s", worker_role(w->last_role),
+              w->pid, w->cause);
         request *ordinary = job_find(w, page_job(w->page));
         if (w->to_blame)
             crash_open(w, ordinary != NULL ? ordinary : job_find(w, w->page->latest_quick));

@@ -36,6 +36,10 @@ const setting setting_table[] = {
     {"crash-space", SIZE, AT_START(crash_space), "1M", NULL, "512M", "how much disk they may take"},
     {"crash-operands", SIZE, LIVE(crash_operands), NULL, NULL, "16M",
      "how much of its operands each holds; 0 keeps data out of them"},
+    {"drain", DURATION, LIVE(drain_ns), NULL, NULL, "10s",
+     "how long a stop waits for the requests in flight"},
+    {"metrics-file", PATH, AT_START(metrics_file), NULL, NULL, NULL,
+     "where to keep Prometheus metrics (default: nowhere)"},
     {0},
 };
 

@@ -66,7 +66,8 @@ def test_it_serves_once_its_socket_appears_and_stops_cleanly(launch, path, numbe
     assert [process_state(pid) for pid in pids] == [None, None]
 
 
-def test_a_stop_answers_what_is_in_flight(daemon):
+def test_a_stop_answers_what_is_in_flight(start_daemon):
+    daemon = start_daemon("--drain", 0)
     with Client(daemon) as db:
         db.query("a = arange(3)")
         suspend(*db.pids())
