@@ -33,7 +33,10 @@ static bq_node *to_single(bq_state *s, const bq_value *value, bk_dtype dtype) {
 void bq_assign_selection(bq_state *s, bq_selection *selection, bool flat, const bq_value *value) {
     const bk_dtype dtype = selection->view->dtype;
     if (selection->scalar) {
-        bq_write(s, selection, to_single(s, value, dtype));
+        s->scope.as_value_error = flat;
+        bq_node *single = to_single(s, value, dtype);
+        s->scope.as_value_error = false;
+        bq_write(s, selection, single);
         return;
     }
     bq_node *values = (flat || selection->copies ? bq_to_typed : bq_to_element)(s, value, dtype);

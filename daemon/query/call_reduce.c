@@ -71,8 +71,11 @@ static bq_node *terms(bq_state *s, bq_node *array, bk_dtype dtype) {
 }
 
 static bq_node *fold(bq_state *s, bq_node *array, int kept, bk_op op, bk_dtype dtype) {
-    return kept == array->shape.rank ? bq_cast(s, array, dtype)
-                                     : bq_fold(s, array, kept, op, dtype, 0, NULL, NULL);
+    if (kept < array->shape.rank)
+        return bq_fold(s, array, kept, op, dtype, NULL);
+    if (op == BK_ADD_D || op == BK_ADD_Z) /* A sum starts from +0, so -0 alone sums to that. */
+        array = bq_apply(s, op, array, bq_zeros(s, array->dtype, &(bq_shape){0}));
+    return bq_cast(s, array, dtype);
 }
 
 static bq_node *extreme(bq_state *s, const folding *plan, bool least) {
@@ -147,18 +150,17 @@ bq_value bq_call_arg_extreme(bq_state *s, const bq_value *args, int kind) {
 }
 
 /* Sums array[begins[k]:ends[k]] along an axis. The bounds have been given their checks. */
-static bq_value sum_segments(bq_state *s, bq_node *array, int along, bq_node *begins, bq_node *ends,
-                             bk_dtype dtype) {
-    const int rank = array->shape.rank;
+static bq_value sum_segments(bq_state *s, bq_node *array, bq_segments segments, bk_dtype dtype) {
+    const int rank = array->shape.rank, along = segments.axis;
     bq_shape shape = array->shape;
-    shape.dims[along] = begins->shape.dims[0];
+    shape.dims[along] = segments.begins->shape.dims[0];
     bq_append_axis(s, &shape, array->shape.dims[along]);
     int axis[BK_MAX_RANK];
     for (int d = 0; d < rank; d++)
         axis[d] = d == along ? rank : d;
     bq_node *addends = bq_move_axes(s, terms(s, array, dtype), &shape, axis);
     bq_settle(s);
-    return bq_array_value(bq_fold(s, addends, rank, addition(dtype), dtype, along, begins, ends));
+    return bq_array_value(bq_fold(s, addends, rank, addition(dtype), dtype, &segments));
 }
 
 static bq_node *dense_int64(bq_state *s, bq_node *node) {
@@ -192,7 +194,7 @@ bq_value bq_call_reduceat(bq_state *s, const bq_value *args, int unused) {
     next = bq_select(s, bq_apply(s, BK_LT_I, following, bq_int64(s, count)), next,
                      bq_int64(s, length));
     bq_node *ends = bq_apply(s, BK_MAX_I, next, bq_apply(s, BK_ADD_I, starts, bq_int64(s, 1)));
-    return sum_segments(s, array, along, starts, dense_int64(s, ends),
+    return sum_segments(s, array, (bq_segments){along, starts, dense_int64(s, ends), true},
                         sum_dtype(s, array, &args[3]));
 }
 
@@ -212,5 +214,6 @@ bq_value bq_call_segment_sum(bq_state *s, const bq_value *args, int unused) {
     bq_node *begins = bq_slice_axis(s, offsets, 0, 0, bags),
             *ends = bq_slice_axis(s, offsets, 0, 1, bags);
     bq_expect_within(s, bq_apply(s, BK_LT_I, ends, begins), 1, complaint);
-    return sum_segments(s, array, 0, begins, ends, sum_dtype(s, array, &(bq_value){0}));
+    return sum_segments(s, array, (bq_segments){0, begins, ends, false},
+                        sum_dtype(s, array, &(bq_value){0}));
 }

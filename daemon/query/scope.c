@@ -63,6 +63,8 @@ void bq_raise(bq_scope *scope, bq_status status, const char *format, ...) {
             end--;
         memcpy(message + end, "...", sizeof "...");
     }
-    scope->error->status = status;
+    const bool recast =
+        scope->as_value_error && (status == BQ_TYPE_ERROR || status == BQ_OVERFLOW_ERROR);
+    scope->error->status = recast ? BQ_VALUE_ERROR : status;
     longjmp(scope->escape, 1);
 }

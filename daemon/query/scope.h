@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     bq_arena arena;
     bq_error *error;
+    bool as_value_error; /* For now, a TypeError or an OverflowError is raised as that. */
     jmp_buf escape;
 } bq_scope;
 

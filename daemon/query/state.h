@@ -117,10 +117,15 @@ bq_node *bq_scratch_copy(bq_state *s, bq_node *node);
 /* Computes a tree, and turns it into a view of the outcome for everyone who holds it. */
 bq_node *bq_materialize(bq_state *s, bq_node *node);
 bq_node *bq_in_memory(bq_state *s, bq_node *node); /* A view that broadcasts to the same. */
-/* Folds the axes from `kept` on with an op of the node's class. The result is dense. begin and end
- * are NULL, or dense bounds on the last axis for each place on `segment_axis`. */
-bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype, int segment_axis,
-                 const bq_node *begin, const bq_node *end);
+/* Dense bounds on the last axis of a fold, for each place on another. */
+typedef struct {
+    int axis;
+    const bq_node *begins, *ends;
+    bool from_first; /* None is empty, and a sum starts from its first term and not from +0. */
+} bq_segments;
+/* Folds the axes from `kept` on with an op of the node's class. segments may be NULL. */
+bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype,
+                 const bq_segments *segments);
 bq_node *bq_fold_all(bq_state *s, bq_node *node, bk_op op);
 bq_node *bq_flatnonzero(bq_state *s, bq_node *mask);
 

@@ -198,8 +198,8 @@ static bk_cell identity_of(bk_op op) {
     }
 }
 
-bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype, int segment_axis,
-                 const bq_node *begins, const bq_node *ends) {
+bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype,
+                 const bq_segments *segments) {
     const bq_shape shape = bq_axes(&node->shape, 0, kept);
     bq_compiler compiler;
     bk_reduce reduce = {&compiler.program, .op = op, .identity = identity_of(op), .dtype = dtype};
@@ -212,20 +212,22 @@ bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype,
     bq_node *result = bq_new_scratch(s, dtype, &shape);
     /* Segments share out their axis, so the work is not that of the whole space. */
     bq_shape work = node->shape;
-    if (begins != NULL && work.dims[kept] >= work.dims[segment_axis])
-        work.dims[segment_axis] = 1;
-    else if (begins != NULL)
+    if (segments != NULL && work.dims[kept] >= work.dims[segments->axis])
+        work.dims[segments->axis] = 1;
+    else if (segments != NULL)
         work.dims[kept] = 1;
     if (!begin(s, &compiler, &work))
         return result;
     bq_begin_program(&compiler, &node->shape);
-    if (begins != NULL) {
-        const bq_shape inner = bq_axes(&shape, segment_axis + 1, kept);
+    if (segments != NULL) {
+        const bq_shape inner = bq_axes(&shape, segments->axis + 1, kept);
         compiler.partial = true;
-        reduce.segments = shape.dims[segment_axis];
+        if (segments->from_first && op == BK_ADD_D)
+            reduce.identity.D = -0.0;
+        reduce.segments = shape.dims[segments->axis];
         reduce.segment_stride = bq_size(&inner);
-        reduce.begin = bq_view_address(s, begins);
-        reduce.end = bq_view_address(s, ends);
+        reduce.begin = bq_view_address(s, segments->begins);
+        reduce.end = bq_view_address(s, segments->ends);
     }
     compiler.program.value = bq_compile(&compiler, node);
     reduce.kept = bq_simplify(&compiler, NULL, kept);
@@ -236,7 +238,7 @@ bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype,
 }
 
 bq_node *bq_fold_all(bq_state *s, bq_node *node, bk_op op) {
-    return bq_fold(s, node, 0, op, bq_op_dtype(op), 0, NULL, NULL);
+    return bq_fold(s, node, 0, op, bq_op_dtype(op), NULL);
 }
 
 /* A mask written out in the text is counted here, so the supervisor knows the selection's shape. */
