@@ -43,11 +43,9 @@ def replace_every_worker(chaos):
 
 
 def holdings(chaos):
-    process = Path(f"/proc/{chaos.daemon.pid}")
     return {
         "budget used": chaos.db.status()["memory"]["used"],
-        "fds": len(os.listdir(process / "fd")),
-        "resident KiB": int(re.search(r"VmRSS:\s*(\d+)", (process / "status").read_text())[1]),
+        "fds": len(os.listdir(f"/proc/{chaos.daemon.pid}/fd")),
         "card MiB": card_memory(),
     }
 
@@ -63,7 +61,8 @@ def settled_holdings(chaos):
         return seen[-enough:] == seen[-1:] * enough
 
     wait_until(steady, "steady state")
-    return seen[-1]
+    status = Path(f"/proc/{chaos.daemon.pid}/status").read_text()
+    return seen[-1] | {"resident KiB": int(re.search(r"VmRSS:\s*(\d+)", status)[1])}
 
 
 @pytest.mark.timeout(0 if "BULKHEAD_DEATHS" in os.environ else 300)
