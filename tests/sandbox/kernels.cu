@@ -2,7 +2,8 @@
 #include <assert.h>
 #include <stdint.h>
 
-template <class T> __global__ void axpy(T a, const T *x, const T *y, T *out, int64_t n) {
+template <class T>
+__global__ void axpy(T a, const T *x, const T *y, T *out, int64_t n) {
     const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
     if (i < n)
         out[i] += a * x[i] + y[i];
