@@ -2,7 +2,9 @@
  *
  * It says how far the worker had got at any instant, which messages cannot: the job it is in,
  * whether it is advancing, and what undoes that job's writes. The supervisor checks what it reads
- * here, since a worker that faults may have stored anything. */
+ * here, since a worker that faults may have stored anything.
+ *
+ * Its first part can outlive the supervisor too, and be read by a later release. */
 #ifndef BULKHEAD_COMMON_PAGE_H
 #define BULKHEAD_COMMON_PAGE_H
 
@@ -10,21 +12,25 @@
 #include <stddef.h>
 
 #include "kernels/kernels.h"
+#include "proto/frame.h"
 
 enum {
-    PAGE_VERSION = 1, /* Of this layout, the journal's records and worker.proto. */
+    JOURNAL_FORMAT = 1, /* Of the page's first part, and the pieces that its records describe. */
+    PAGE_VERSION = 1,   /* Of the rest, and worker.proto. */
     PAGE_WITHDRAWALS = 1024,
     JOURNAL_MAX_RECORDS = 1024,
     JOURNAL_COUNT_BITS = 16,
     JOURNAL_COMMITTED = 1 << 15, /* In place of a count: the write must be finished, not undone. */
     WORKER_SOCKET_FD = 3,
 };
+#define PAGE_SETTLED UINT64_MAX
 
 /* The old values of some elements of an array, kept densely in a piece of journal memory. Element q
  * of row r belongs at origin + offsets[r] + sum of q[d] * stride[d], in elements. A record with no
  * rows is one row with no offsets. Storing them again is harmless, so an undo can be repeated. */
 typedef struct {
     uint64_t array, piece;         /* Memory ids. */
+    int64_t piece_size;
     int64_t offsets_at, values_at; /* In bytes, within the piece. */
     int64_t origin, rows;
     int32_t element_size, rank;
@@ -32,26 +38,41 @@ typedef struct {
 } journal_record;
 
 typedef struct {
-    /* Written by the supervisor. */
+    /* The first part. These are written by the supervisor. */
+    uint32_t format;
+    int32_t pid;
+    uint64_t birth;            /* Of the process, which tells it from a later one with its pid. */
+    _Atomic uint64_t kept;     /* The page, and pieces up to this id, would outlive the supervisor. */
+    _Atomic uint64_t accepted; /* The writes of jobs up to this sequence must never be undone. */
+
+    /* And these by the worker. The position is the latest ordinary job's sequence, above the count
+     * of its records: one word, so that they agree. A record is counted once its values are in
+     * place, and before any of its elements changes. */
+    _Atomic uint64_t position;
+    uint64_t target;                     /* The memory that a committed write stores to. */
+    uint32_t payload_size, message_size; /* Of its Request, which rerun holds in this order. */
+    journal_record records[JOURNAL_MAX_RECORDS];
+    uint8_t rerun[FRAME_MAX_PAYLOAD + 2 * FRAME_MAX_MESSAGE];
+
+    /* The rest. These are written by the supervisor. */
     uint32_t version;
     uint64_t first_memory; /* The worker numbers the memory that it creates from here. */
     /* A job must stop if its sequence is in its slot. The supervisor stores here and then loads
      * position, and the worker does the reverse. So a job not yet seen to have begun never will. */
     _Atomic uint64_t withdrawn[2][PAGE_WITHDRAWALS]; /* Of ordinary jobs, and of quick ones. */
 
-    /* Written by the worker. */
+    /* And these by the worker. */
     bk_counters counters;
     _Atomic uint64_t commands;     /* How many it has taken up. */
     _Atomic uint64_t began_ns;     /* When the latest ordinary job began. */
     _Atomic uint64_t launched_ns;  /* When the user's kernel that is running began, or 0. */
     _Atomic uint64_t latest_quick; /* The sequence of the latest quick job begun. */
     _Atomic bool signalled;        /* It dies of a fault's signal, but another process sent it. */
-    /* The latest ordinary job's sequence, above the count of its records: one word, so that they
-     * agree. A record is counted once its values are in place, and before any of its elements
-     * changes. */
-    _Atomic uint64_t position;
-    journal_record records[JOURNAL_MAX_RECORDS];
 } worker_page;
+
+_Static_assert(sizeof(journal_record) == 64 + 16 * 16 && offsetof(worker_page, records) == 56 &&
+                   offsetof(worker_page, rerun) == 56 + 1024 * sizeof(journal_record),
+               "another layout needs another JOURNAL_FORMAT, and a reader for this one");
 
 static inline uint64_t page_job(const worker_page *page) {
     return page->position >> JOURNAL_COUNT_BITS;

@@ -15,6 +15,16 @@ static inline int64_t layout_size(const bq_array *layout) {
     return bq_array_size(layout->dtype, layout->rank, layout->shape);
 }
 
+/* Returns false if no array can have this dtype and shape. */
+static inline bool layout_of(const Bulkhead__Array *wire, bq_array *layout) {
+    if (wire->dtype < 1 || (int)wire->dtype > BK_DTYPE_COUNT || wire->n_shape > BK_MAX_RANK)
+        return false;
+    *layout = (bq_array){.dtype = (bk_dtype)(wire->dtype - 1), .rank = (int)wire->n_shape};
+    for (size_t d = 0; d < wire->n_shape; d++)
+        layout->shape[d] = (int64_t)wire->shape[d];
+    return layout_size(layout) >= 0;
+}
+
 /* Has no place yet, and borrows the shape. */
 static inline Bulkhead__Array wire_array(bq_array *layout) {
     Bulkhead__Array array = BULKHEAD__ARRAY__INIT;

@@ -318,7 +318,7 @@ step plan_make_kernel(request *r) {
 void plan_end(request *r) {
     const Bulkhead__Query query = query_of(r);
     plan *p = r->detail;
-    if (r->failure != 0)
+    if (r->failure != 0 && r->conn != NULL)
         for (size_t i = 0; i < query.n_arguments; i++)
             handle_free(r->conn, handle_find(r->conn, handle_of(query.arguments[i])));
     if (p == NULL)

@@ -1,5 +1,8 @@
 #include "daemon/supervisor/catalog.h"
 
+#include "daemon/supervisor/events.h"
+#include "daemon/supervisor/keep.h"
+#include "daemon/supervisor/logbook.h"
 #include "daemon/supervisor/pool.h"
 
 struct ledger ledger = {.granularity = 1};
@@ -39,6 +42,7 @@ void memory_drop(memory *held) {
     if (held == NULL || --held->references > 0)
         return;
     jobs_memory_freed(held);
+    keep_forget(held);
     account(held, -1);
     DL_DELETE(all_memory, held);
     loop_close_fd(held->fd);
@@ -74,6 +78,13 @@ bool array_is_damaged(const array *held) {
     return held != NULL && held->memory != NULL && held->memory->damaged;
 }
 
+array *array_lost(const bq_array *layout) {
+    array *made = array_new(layout, NULL);
+    made->memory = memory_new(MEMORY_ARRAY, 0, -1, 0);
+    made->memory->damaged = true;
+    return made;
+}
+
 entry *catalog_find(const void *name, size_t size) {
     entry *found;
     HASH_FIND(hh, entries, name, size, found);
@@ -103,6 +114,39 @@ void catalog_set(entry *named, array *held) {
     ledger.names += (held != NULL) - (named->array != NULL);
     array_drop(named->array);
     named->array = held;
+    logbook_note(named);
+}
+
+void catalog_publish(const char *name, array *held) {
+    claim mine;
+    entry *named = catalog_claim(name, strlen(name), &mine, &(claimant){0}, true);
+    catalog_set(named, held);
+    catalog_release(named, &mine);
+}
+
+void catalog_touch(entry *named) {
+    if (named->array->stamp == 0)
+        return;
+    named->array->stamp = 0;
+    logbook_note(named);
+    logbook_commit(0, 0);
+}
+
+entry *catalog_find_memory(const memory *held) {
+    entry *named = entries;
+    while (named != NULL && (named->array == NULL || named->array->memory != held))
+        named = named->hh.next;
+    return named;
+}
+
+void catalog_damage(memory *held, const char *why) {
+    entry *named = catalog_find_memory(held);
+    held->damaged = true;
+    if (named == NULL)
+        return;
+    event(LOG_ERR, "damage", 0, "array '%s' is damaged: %s", named->name, why);
+    logbook_note(named);
+    logbook_commit(0, 0);
 }
 
 static int by_name(const void *a, const void *b) {

@@ -9,16 +9,18 @@
 #include "daemon/common/wire.h"
 #include "daemon/supervisor/locks.h"
 
-typedef enum { MEMORY_ARRAY, MEMORY_JOURNAL, MEMORY_BUFFER } memory_kind;
+typedef enum { MEMORY_ARRAY, MEMORY_JOURNAL, MEMORY_PAGE, MEMORY_BUFFER } memory_kind;
 
 typedef struct memory {
     uint64_t id;
     memory_kind kind;
-    int fd, references;
+    int fd, references; /* The fd is -1 if its contents are lost. */
     int64_t size;
     uint64_t attached;          /* A bit for each slot of the pool whose worker has it. */
     bool damaged;               /* It holds part of a write. */
     uint64_t writes;            /* How many requests have been admitted to write it. */
+    bool kept;                  /* It has been given to the descriptor store. */
+    uint64_t ticket;            /* The store's, if so. */
     struct memory *prev, *next; /* In the order made. */
 } memory;
 
@@ -26,6 +28,8 @@ typedef struct {
     bq_array layout;
     memory *memory; /* NULL if it is empty. */
     int references;
+    uint64_t stamp; /* Identifies its contents in checkpoints. 0 once they may have changed. */
+    bool pinned;    /* A checkpoint has yet to copy it. */
 } array;
 
 /* Exists while it has an array, or its lock is claimed. */
@@ -56,6 +60,7 @@ array *array_new(const bq_array *layout, memory *held); /* Takes a reference of 
 array *array_hold(array *held);                         /* Each of these accepts NULL. */
 void array_drop(array *held);
 bool array_is_damaged(const array *held);
+array *array_lost(const bq_array *layout); /* A damaged one, with no contents at all. */
 
 entry *catalog_find(const void *name, size_t size);
 /* Finds or makes the name's entry, and claims its lock. */
@@ -63,6 +68,11 @@ entry *catalog_claim(const void *name, size_t size, claim *mine, claimant *who, 
 void catalog_release(entry *named, claim *mine);
 /* Takes the reference, which may be NULL. The caller holds the lock exclusively. */
 void catalog_set(entry *named, array *held);
+void catalog_publish(const char *name, array *held); /* The same, before any request is served. */
+/* Its array is about to be written in place. The caller holds the lock exclusively. */
+void catalog_touch(entry *named);
+entry *catalog_find_memory(const memory *held); /* Looks at every entry. */
+void catalog_damage(memory *held, const char *why);
 /* The entries that have arrays, in the byte order of their names. The caller frees the list. */
 entry **catalog_sorted(size_t *count);
 

@@ -5,30 +5,40 @@
  * Claims are still made all at once, which is what rules out deadlock. Those that are parked claim
  * in the order that they came, so no stream of kernels can starve a writer.
  *
+ * A checkpoint takes no locks at all. It parks every writer for an instant, and then those of the
+ * arrays that it has pinned.
+ *
  * A kernel's claims are all shared, even on the names that it will replace. No writer or kernel can
  * run beside it, and a reader keeps the array that the name meant when it was admitted. */
 #include "daemon/supervisor/plan.h"
 
 static plan *slow; /* The kernel that has made its claims. */
 static plan *parked;
+static int writers;
+static bool closed;
+static void (*on_quiet)(void);
 
 static bool is_claimed(const binding *bound) {
     return bound->variable.kind == BQ_STORED;
 }
 
+static bool is_held_long(const entry *named) {
+    for (int i = 0; slow != NULL && i < slow->count; i++)
+        if (slow->bindings[i].entry == named)
+            return true;
+    return named->array != NULL && named->array->pinned;
+}
+
 static bool must_park(const plan *p) {
-    if (slow == NULL || p->is_kernel)
-        return slow != NULL;
     for (size_t i = 0; i < p->order.n_variables; i++) {
         const binding *bound = plan_variable(p, i);
-        const entry *named = is_claimed(bound) && bound->written
-                                 ? catalog_find(bound->name.data, bound->name.len)
-                                 : NULL;
-        for (int j = 0; named != NULL && j < slow->count; j++)
-            if (slow->bindings[j].entry == named)
-                return true;
+        if (!is_claimed(bound) || !bound->written)
+            continue;
+        const entry *named = catalog_find(bound->name.data, bound->name.len);
+        if (closed || (named != NULL && is_held_long(named)))
+            return true;
     }
-    return false;
+    return p->is_kernel && slow != NULL;
 }
 
 static void claim_all(plan *p) {
@@ -40,7 +50,9 @@ static void claim_all(plan *p) {
         bound->entry = catalog_claim(bound->name.data, bound->name.len, &bound->claim, p->who,
                                      bound->written && !p->is_kernel);
         bound->variable.stored_name = bound->entry->name;
+        p->is_writer |= bound->written;
     }
+    writers += p->is_writer;
 }
 
 void claims_make(plan *p, claimant *who) {
@@ -60,9 +72,29 @@ void claims_release(plan *p) {
     for (int i = 0; i < p->count; i++)
         if (p->bindings[i].entry != NULL)
             catalog_release(p->bindings[i].entry, &p->bindings[i].claim);
-    if (p != slow)
-        return;
-    slow = NULL;
+    writers -= p->is_writer;
+    if (p == slow) {
+        slow = NULL;
+        claims_review();
+    }
+    if (on_quiet != NULL)
+        claims_close(on_quiet);
+}
+
+void claims_close(void (*quiet)(void)) {
+    closed = true;
+    on_quiet = writers > 0 ? quiet : NULL;
+    if (writers == 0)
+        quiet();
+}
+
+void claims_open(void) {
+    closed = false;
+    on_quiet = NULL;
+    claims_review();
+}
+
+void claims_review(void) {
     plan *each, *next;
     DL_FOREACH_SAFE(parked, each, next) {
         if (must_park(each))

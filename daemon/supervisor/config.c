@@ -41,7 +41,7 @@ static reading *in_force;
 static void print_help(void) {
     static const char *const forms[] = {
         [PATH] = "PATH",         [COUNT] = "N",       [SIZE] = "SIZE",
-        [DURATION] = "DURATION", [DEVICE] = "DEVICE", [MEMBERS] = "USER,@GROUP,..."};
+        [DURATION] = "DURATION", [CHOICE] = "auto|on|off", [DEVICE] = "DEVICE", [MEMBERS] = "USER,@GROUP,..."};
     puts("Usage: bulkheadd [OPTION]...\n"
          "Keeps arrays on a GPU, answers indexing requests on them, and survives GPU faults.\n\n"
          "  --config FILE\n      read settings from an INI file, and again on SIGHUP\n"
@@ -191,6 +191,7 @@ static void choose_paths(void) {
             geteuid() == 0 ? "/run/bulkhead.sock" : under("XDG_RUNTIME_DIR", "/bulkhead.sock");
     if (config.state_dir == NULL && (config.state_dir = under("STATE_DIRECTORY", "")) != NULL)
         config.state_dir[strcspn(config.state_dir, ":")] = '\0'; /* systemd may list several. */
+    config.state_dir_named = config.state_dir != NULL;
     if (config.state_dir == NULL)
         config.state_dir = under("XDG_STATE_HOME", "/bulkhead");
     if (config.state_dir == NULL)

@@ -28,6 +28,8 @@ enum {
 
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_choice;
 
+typedef enum { CHOICE_AUTO, CHOICE_ON, CHOICE_OFF } choice;
+
 typedef struct {
     uint32_t id;
     bool group;
@@ -53,6 +55,9 @@ typedef struct {
     uint64_t drain_ns;
     char *metrics_file; /* Or NULL. */
     bool exit_with_stdin;
+    bool state_dir_named; /* By a setting or the service manager. */
+    choice checkpoints;
+    uint64_t checkpoint_interval_ns;
     int max_arrays, max_buffers, max_connections; /* Lower where fds are few. */
 } settings;
 

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "daemon/common/text.h"
+#include "daemon/supervisor/checkpoint.h"
 #include "daemon/supervisor/metrics.h"
 #include "daemon/supervisor/pool.h"
 
@@ -40,6 +41,12 @@ static bool is_operator(const struct ucred *peer) {
 
 static bool has_arguments(const request *r) {
     return r->kind == &query_kind || r->kind == &kernel_kind;
+}
+
+void connections_wake(void) {
+    for (connection *c = connections; c != NULL; c = c->next)
+        if (c->queue != NULL)
+            connection_wake(c);
 }
 
 static void stop_requests(connection *c, error_code code, bool writes_too) {
@@ -135,6 +142,7 @@ static const request_kind *kind_of(const Bulkhead__Request *message) {
         [BULKHEAD__REQUEST__KIND_DRILL] = &drill_kind,
         [BULKHEAD__REQUEST__KIND_CANCEL] = &cancel_kind,
         [BULKHEAD__REQUEST__KIND_KERNEL] = &kernel_kind,
+        [BULKHEAD__REQUEST__KIND_CHECKPOINT] = &checkpoint_kind,
         [BULKHEAD__REQUEST__KIND_CRASHES] = &crashes_kind,
     };
     const request_kind *kind = kinds[message->kind_case];
@@ -408,6 +416,17 @@ bool connections_drained(void) {
     return true;
 }
 
+/* Tells the client that whatever has had no reply may safely be sent to the next daemon. */
+static void say_farewell(connection *c) {
+    char message[] = "the daemon is stopping";
+    Bulkhead__Error error = make_error(CODE(UNAVAILABLE), message);
+    Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
+    error.stopping = true;
+    reply.kind_case = BULKHEAD__REPLY__KIND_ERROR;
+    reply.error = &error;
+    connection_send(c, &reply, NULL, 0);
+}
+
 void connections_stop(void) {
     first_awake = NULL;
     for (connection *c = connections; c != NULL; c = c->next)
@@ -416,11 +435,12 @@ void connections_stop(void) {
         connection *c = connections;
         request *r, *next;
         DL_FOREACH_SAFE2(c->requests, r, next, own_next) {
-            r->uncertain = r->state == REQUEST_RUNNING;
+            r->uncertain |= r->state == REQUEST_RUNNING;
             r->stop = CODE(UNAVAILABLE);
             request_fail_stopped(r);
             request_end(r);
         }
+        say_farewell(c);
         flush(c);
         discard(c);
     }

@@ -59,6 +59,7 @@ void connection_send(connection *c, const Bulkhead__Reply *reply, const void *pa
 void connection_forget(request *r);
 /* Notes how long one of its jobs kept a worker busy. */
 void connection_charge(connection *c, uint64_t busy_ns);
+void connections_wake(void); /* All that have a request to admit. */
 void connections_serve(void);
 /* Enforces deadlines. Returns whether any connection still needs the clock. */
 bool connections_tick(uint64_t now, uint64_t elapsed);

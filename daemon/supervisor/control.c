@@ -1,9 +1,10 @@
 /* Requests about the daemon itself: Hello, List, Status, Drill and Cancel. */
 #include <stdio.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 #include "daemon/supervisor/connection.h"
+#include "daemon/supervisor/keep.h"
+#include "daemon/supervisor/persistence.h"
 #include "daemon/supervisor/events.h"
 #include "daemon/supervisor/json.h"
 #include "daemon/supervisor/pool.h"
@@ -11,21 +12,14 @@
 
 enum { LIST_PAGE = 512 }; /* Entries. With the longest names, they fit in a message. */
 
-/* Arrays die with the supervisor, so each one has an epoch of its own. */
-static uint64_t epoch(void) {
-    static uint64_t value;
-    while (value == 0)
-        if (getrandom(&value, sizeof value, GRND_NONBLOCK) != sizeof value)
-            value = clock_now();
-    return value >> 11 | 1; /* So that JSON readers hold it exactly. */
-}
-
 static step receive_hello(request *r) {
     Bulkhead__Welcome welcome = BULKHEAD__WELCOME__INIT;
     welcome.version = FRAME_VERSION;
     welcome.daemon_version = BULKHEAD_VERSION;
     welcome.device = device.name;
-    welcome.epoch = epoch();
+    welcome.epoch = persistence_epoch();
+    welcome.default_timeout_us = config.timeout_ns / MICROSECOND;
+    welcome.restarts = keep_is_on();
     welcome.max_message_size = FRAME_MAX_MESSAGE;
     welcome.max_payload_size = FRAME_MAX_PAYLOAD;
     welcome.max_in_flight = MAX_IN_FLIGHT;
@@ -113,7 +107,8 @@ json_object *status_describe(void) {
     status_add_health(status);
     add_text(status, "version", BULKHEAD_VERSION);
     add_number(status, "pid", (uint64_t)getpid());
-    add_number(status, "epoch", epoch());
+    add_number(status, "epoch", persistence_epoch());
+    persistence_describe(status);
     add_text(status, "device", device.name);
     add_text(status, "model", device.model);
     add_text(status, "driver", device.driver);

@@ -6,6 +6,7 @@
 #include <errno.h>
 
 #include "daemon/supervisor/connection.h"
+#include "daemon/supervisor/keep.h"
 #include "daemon/supervisor/pool.h"
 
 enum { ATTACHES_A_TURN = 16 };
@@ -44,7 +45,7 @@ static void note_attached(worker *w, memory *held) {
 }
 
 static void attach(worker *w, memory *held) {
-    if ((held->attached & bit(w)) != 0)
+    if ((held->attached & bit(w)) != 0 || held->kind == MEMORY_PAGE || held->fd < 0)
         return;
     Worker__Attach order = WORKER__ATTACH__INIT;
     order.memory = held->id;
@@ -92,7 +93,8 @@ void jobs_forget(worker *w) {
     for (memory *held = memory_first(); held != NULL; held = held->next)
         held->attached &= ~bit(w);
     memory_drop(w->standing);
-    w->standing = NULL;
+    memory_drop(w->kept_page);
+    w->standing = w->kept_page = NULL;
 }
 
 static uint64_t send_job(worker *w, Worker__Job *job, const void *payload, size_t size) {
@@ -226,6 +228,9 @@ static uint64_t latest_begun(const request *r) {
 }
 
 bool job_withdraw(request *r) {
+    /* Its worker has finished it, and stays on it only if it has written in place. */
+    if (r->deferred != NULL)
+        return page_record_count(r->worker->page) == 0 || page_job(r->worker->page) != r->sequence;
     _Atomic uint64_t *slot = page_withdrawal(r->worker->page, r->job.quick, r->sequence);
     if (*slot != r->sequence && *slot != 0 && *slot >= latest_begun(r))
         return false; /* Another job has the slot. The next tick tries again. */
@@ -243,6 +248,7 @@ bool jobs_created(worker *w, const Worker__Created *created, int fd) {
     memory *made = memory_new(created->journal ? MEMORY_JOURNAL : MEMORY_ARRAY, created->memory, fd,
                               created->size);
     note_attached(w, made);
+    keep_created(w, r, made);
     if (standing) {
         w->standing = made;
     } else {
@@ -273,8 +279,11 @@ bool jobs_done(worker *w, Worker__Done *done, const frame *from) {
         return true;
     }
     if (error == NULL) {
+        if (keep_defer(r, done, from))
+            return true;
         if (!r->kind->finish(r, done, from))
             return false;
+        keep_accept(r);
     } else if (error->code == CODE(CANCELLED) && r->stop != 0) {
         request_fail_stopped(r);
     } else {

@@ -86,14 +86,13 @@ static step read_shape(request *r, bk_shape *shape) {
     return STEP_ON;
 }
 
+static step receive_kernel(request *r) {
+    return request_check_resent(r, r->message->kernel->resent);
+}
+
 static step claim_kernel(request *r) {
     const Bulkhead__Kernel *asked = r->message->kernel;
     bk_shape shape;
-    if (asked->resent && request_writes(r)) {
-        r->uncertain = true;
-        return request_fail(r, CODE(UNAVAILABLE),
-                            "an earlier daemon may have run the kernel, so it is not run again");
-    }
     if (asked->source.len > MAX_SOURCE_SIZE)
         return request_fail(r, CODE(LIMIT), "the source has %zu bytes; the limit is %d",
                             asked->source.len, MAX_SOURCE_SIZE);
@@ -190,6 +189,7 @@ static void end_kernel(request *r) {
 }
 
 const request_kind kernel_kind = {.for_operators = true,
+                                  .receive = receive_kernel,
                                   .claim = claim_kernel,
                                   .admit = admit_kernel,
                                   .finish = plan_finish,

@@ -13,6 +13,7 @@
 #include "daemon/supervisor/crash.h"
 #include "daemon/supervisor/events.h"
 #include "daemon/supervisor/pool.h"
+#include "daemon/supervisor/persistence.h"
 #include "daemon/supervisor/publish.h"
 #include "daemon/supervisor/reload.h"
 
@@ -24,7 +25,8 @@ static uv_poll_t owner;
 static uv_timer_t stopper;
 static uint64_t drain_until;
 
-static void finish_stopping(void) {
+static void finish_stopping(bool saved) {
+    exit_status = saved ? exit_status : EXIT_FAILURE;
     publish_stop();
     if (config.exit_with_stdin)
         uv_close((uv_handle_t *)&owner, NULL);
@@ -33,6 +35,7 @@ static void finish_stopping(void) {
     listener_close();
     pool_stop();
     connections_stop();
+    persistence_close();
     crashes_stop();
 }
 
@@ -42,7 +45,7 @@ static void on_draining(uv_timer_t *timer) {
         return;
     uv_close((uv_handle_t *)timer, NULL);
     connections_hold(false);
-    finish_stopping();
+    persistence_stop(finish_stopping);
 }
 
 static void stop(int status) {
@@ -76,6 +79,8 @@ static void on_stdin(uv_poll_t *poll, int status, int events) {
 }
 
 static void on_started(bool ok) {
+    if (stopper.loop != NULL)
+        return;
     if (!ok || !listener_open()) {
         stop(EXIT_FAILURE);
         return;
@@ -84,6 +89,13 @@ static void on_started(bool ok) {
           config.socket, device.name, device.model, (long long)(ledger.budget >> 20));
     publish_start();
     reload_allow(true);
+}
+
+static void on_pool_started(bool ok) {
+    if (ok && stopper.loop == NULL)
+        persistence_start(on_started);
+    else
+        stop(EXIT_FAILURE);
 }
 
 /* A socket that took the number of a closed stderr would be sent the log. */
@@ -98,7 +110,7 @@ int main(int argc, char **argv) {
     fill_standard_fds();
     signal(SIGPIPE, SIG_IGN);
     config_read(argc, argv);
-    if (!listener_check())
+    if (!listener_check() || !persistence_open())
         return EXIT_FAILURE;
 
     if (config.exit_with_stdin) {
@@ -113,7 +125,7 @@ int main(int argc, char **argv) {
         uv_signal_start(&signals[i], on_signal, stopping_signals[i]);
     }
     reload_watch();
-    pool_start(on_started);
+    pool_start(on_pool_started);
     loop_run();
     return exit_status;
 }

@@ -27,6 +27,7 @@ typedef struct {
 typedef struct plan {
     parse *parsed; /* NULL for a kernel. */
     bool is_kernel, is_parked;
+    bool is_writer; /* It has claimed a name that it writes. */
     bk_shape shape;
     claimant *who;
     struct plan *prev, *next; /* Among the parked. */
@@ -58,6 +59,10 @@ void plan_end(request *r);
 
 void claims_make(plan *p, claimant *who);
 void claims_release(plan *p);
+/* Parks every new writer, and calls quiet, perhaps at once, when no other is left. */
+void claims_close(void (*quiet)(void));
+void claims_open(void);
+void claims_review(void); /* Call it after unpinning an array. */
 
 /* query.c */
 

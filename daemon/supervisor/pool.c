@@ -18,6 +18,7 @@
 #include "daemon/common/text.h"
 #include "daemon/supervisor/crash.h"
 #include "daemon/supervisor/events.h"
+#include "daemon/supervisor/keep.h"
 #include "daemon/supervisor/metrics.h"
 
 enum {
@@ -27,7 +28,6 @@ enum {
     SANDBOX_ATTEMPTS = 3,
     CONTEXT_SIZE = 640 << 20, /* Card memory for one worker's context and standing journal. */
     RESERVE_DIVISOR = 16,
-    MEMORY_ID_BITS = 36, /* Each worker numbers its memory in a range of its own. */
 };
 
 struct device device;
@@ -36,6 +36,8 @@ worker *pool[POOL_SLOTS], *sandbox;
 static void (*on_started)(bool ok); /* NULL once it has been called. */
 static char directory[PATH_MAX], *cache_dir;
 static bool on_gpu, stopping, serving_before;
+static bool required; /* Inherited arrays have chosen the device. */
+static int ordinal;
 static int lost_count;
 static uint64_t spawned;
 static bk_counters retired; /* Of workers that are gone. */
@@ -110,7 +112,7 @@ static void sandbox_failed_to_start(const char *cause) {
 
 static void failed_to_start(const char *cause) {
     loop_again();
-    if (device.name[0] == '\0' && on_gpu && config.device == DEVICE_AUTO) {
+    if (device.name[0] == '\0' && on_gpu && config.device == DEVICE_AUTO && !required) {
         event(LOG_WARNING, "fallback", 0, "no GPU answers, so the CPU will serve: %s", cause);
         on_gpu = false;
         return;
@@ -178,9 +180,10 @@ static void fence(worker *w) {
 /* The budget leaves room for the contexts of the whole pool, a dying worker and a sandbox. */
 static bool adopt_device(const Worker__Ready *ready) {
     const int64_t host = (int64_t)host_memory();
+    const int64_t available = ready->available + ledger.stored; /* Which is inherited. */
     const int64_t room =
-        on_gpu ? ready->available - (int64_t)CONTEXT_SIZE * (config.workers + config.spares + 1)
-               : (ready->available < host ? ready->available : host) / 4 * 3;
+        on_gpu ? available - (int64_t)CONTEXT_SIZE * (config.workers + config.spares + 1)
+               : (available < host ? available : host) / 4 * 3;
     if (ready->granularity <= 0 || (config.memory == 0 && room <= 0))
         return false;
     if (config.memory > 0 && (int64_t)config.memory > room)
@@ -323,7 +326,7 @@ static int make_page(worker *w) {
         return rc;
     }
     w->page->version = PAGE_VERSION;
-    w->page->first_memory = ++spawned << MEMORY_ID_BITS;
+    w->page->first_memory = (++spawned << MEMORY_ID_BITS) + 1;
     return fd;
 }
 
@@ -346,7 +349,7 @@ static int launch(worker *w, char *program, int socket) {
 
 static void send_setup(worker *w, int page_fd) {
     Worker__Setup setup = WORKER__SETUP__INIT;
-    setup.ordinal = config.ordinal;
+    setup.ordinal = ordinal;
     setup.cache_dir = cache_dir != NULL && on_gpu ? cache_dir : "";
     setup.poll_ns = config.poll_ns;
     setup.sandbox = w->sandbox;
@@ -381,6 +384,7 @@ static void spawn(int slot, bool as_sandbox) {
         w->pid = w->process.pid;
         sandbox = as_sandbox ? w : sandbox;
         counters.respawns += serving_before && !as_sandbox;
+        keep_page(w, page_fd);
         send_setup(w, page_fd);
         loop_tick();
         loop_again();
@@ -426,7 +430,7 @@ void pool_serve(void) {
         settling |= w->state == WORKER_DYING && w->last_role < WORKER_SPARE;
     }
     const int wanted = serving_before || serving > 0 ? config.workers + config.spares : 1;
-    if (warm == config.workers + config.spares)
+    if (warm == config.workers + config.spares || (required && serving > 0))
         announce_start(true);
     serving_before = on_started == NULL;
     if (alive < wanted && free_slot >= 0 && !settling && !stopping &&
@@ -434,6 +438,12 @@ void pool_serve(void) {
         spawn(free_slot, false);
     else if (sandbox == NULL && jobs_for_sandbox() != NULL && free_slot >= 0)
         spawn(free_slot, true);
+}
+
+void pool_require(bool gpu, int number) {
+    required = true;
+    on_gpu = gpu;
+    ordinal = number;
 }
 
 void pool_start(void (*started)(bool ok)) {
@@ -445,7 +455,11 @@ void pool_start(void (*started)(bool ok)) {
         cache_dir = NULL;
     /* The CPU worker's threads would otherwise spin while it is idle. */
     setenv("OMP_WAIT_POLICY", "passive", 0);
-    on_gpu = config.device != DEVICE_CPU;
+    if (!required) {
+        on_gpu = config.device != DEVICE_CPU;
+        ordinal = config.ordinal;
+    }
+    spawned = inherit_last_id() >> MEMORY_ID_BITS;
     on_started = started;
     uv_timer_init(uv_default_loop(), &timer);
     watchdog_start();

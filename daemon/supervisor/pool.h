@@ -11,7 +11,10 @@
 #include "daemon/supervisor/loop.h"
 #include "daemon/supervisor/request.h"
 
-enum { POOL_SLOTS = 64 }; /* The bits of memory.attached. */
+enum {
+    POOL_SLOTS = 64,     /* The bits of memory.attached. */
+    MEMORY_ID_BITS = 36, /* Each worker numbers its memory in a range that starts with its page. */
+};
 
 /* What a worker last said that it was about to run. */
 typedef struct {
@@ -31,6 +34,8 @@ struct worker {
     channel link;
     worker_page *page;
     memory *standing; /* Its standing piece of the journal. */
+    memory *kept_page; /* If there is a descriptor store. */
+    uint64_t piece_id, piece_ticket; /* Of its latest piece. */
 
     request *jobs; /* In the order sent. */
     int job_count;
@@ -60,6 +65,8 @@ extern worker *sandbox;          /* The latest, until it is fenced. */
 
 /* started is called once: when the pool can serve, or with false when it never will. */
 void pool_start(void (*started)(bool ok));
+/* Before that: arrays await on this device, so no other will do, and one worker is a start. */
+void pool_require(bool gpu, int number);
 void pool_stop(void);
 /* One turn: promotes, sends, and spawns. */
 void pool_serve(void);
@@ -100,6 +107,8 @@ void worker_send(worker *w, const Worker__Command *command, const void *payload,
 
 /* Decides the fate of each job that a worker holds, once it is fenced or given up for lost. */
 void recovery_begin(worker *dead, bool fenced);
+/* Gives the request the page's records, whose memory it must hold. Returns whether they are sound. */
+bool recovery_take_journal(request *r, const worker_page *page);
 /* Its write can be neither finished nor undone. Marks its arrays damaged, and ends it. */
 void recovery_give_up(request *r, const char *why);
 /* A request's undo is over: error is NULL, or says why it failed. */

@@ -4,6 +4,7 @@
  * A commit checks the whole report first and then cannot fail, so all names change together. */
 #include <unistd.h>
 
+#include "daemon/supervisor/keep.h"
 #include "daemon/supervisor/plan.h"
 #include "daemon/supervisor/pool.h"
 
@@ -90,9 +91,11 @@ static const binding *find_damaged(const plan *p) {
 
 step plan_fail_damaged(request *r, const binding *bound) {
     return request_fail(r, CODE(DAMAGED),
-                        "array '%s' holds part of a write that could not be undone; replace it or "
-                        "delete it",
-                        bound->entry != NULL ? bound->entry->name : "");
+                        "array '%s' %s; replace it or delete it",
+                        bound->entry != NULL ? bound->entry->name : "",
+                        bound->array->memory->fd >= 0
+                            ? "holds part of a write that could not be undone"
+                            : "could not be brought back when the daemon started");
 }
 
 static step reply_with_result(request *r, Bulkhead__Result *result, const void *payload,
@@ -144,6 +147,8 @@ static void describe_variable(request *r, binding *bound, bool may_write) {
         memory_list_add(&r->needs, bound->array->memory);
     if (wire->writable && bound->array != NULL && bound->array->memory != NULL)
         bound->array->memory->writes++;
+    if (wire->writable && bound->entry != NULL)
+        catalog_touch(bound->entry);
     wire->has_array = true;
     wire->dtype = bound->layout.dtype;
     wire->n_shape = (size_t)bound->layout.rank;
@@ -206,8 +211,16 @@ static step order_evaluation(request *r, plan *p) {
     return STEP_ON;
 }
 
+static step receive_query(request *r) {
+    return request_check_resent(r, r->message->query->resent);
+}
+
 static step admit_query(request *r) {
     plan *p = r->detail;
+    /* An upload may get a name, or be needed to finish a committed write. */
+    for (int i = 0; p->parsed->writes && i < p->count; i++)
+        if (p->bindings[i].variable.kind == BQ_UPLOAD && !keep_secure(p->bindings[i].array->memory))
+            return STEP_WAIT;
     bq_status status = guard(r, p, false);
     const binding *damaged = find_damaged(p);
     /* Deleting or renaming one is harmless, and is just what the guards can finish alone. */
@@ -224,14 +237,11 @@ static step admit_query(request *r) {
 /* Reads an array that a worker describes. Its memory is NULL unless it has a handle. */
 static bool read_reported(const request *r, const Bulkhead__Array *wire, bq_array *layout,
                           memory **held) {
-    if (wire->dtype < 1 || (int)wire->dtype > BK_DTYPE_COUNT || wire->n_shape > BK_MAX_RANK)
-        return false;
-    *layout = (bq_array){.dtype = (bk_dtype)(wire->dtype - 1), .rank = (int)wire->n_shape};
-    for (size_t d = 0; d < wire->n_shape; d++)
-        layout->shape[d] = (int64_t)wire->shape[d];
     *held = NULL;
-    if (wire->place_case != BULKHEAD__ARRAY__PLACE_HANDLE || layout_size(layout) <= 0)
-        return layout_size(layout) >= 0;
+    if (!layout_of(wire, layout))
+        return false;
+    if (wire->place_case != BULKHEAD__ARRAY__PLACE_HANDLE || layout_size(layout) == 0)
+        return true;
     *held = memory_list_find(&r->created, wire->handle);
     return *held != NULL && (*held)->kind == MEMORY_ARRAY && (*held)->size == layout_size(layout);
 }
@@ -308,7 +318,8 @@ static bool query_writes(const request *r) {
     return writes;
 }
 
-const request_kind query_kind = {.claim = plan_make,
+const request_kind query_kind = {.receive = receive_query,
+                                 .claim = plan_make,
                                  .admit = admit_query,
                                  .finish = plan_finish,
                                  .failed = explain_failure,

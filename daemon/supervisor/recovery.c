@@ -9,6 +9,7 @@
 #include "daemon/common/text.h"
 #include "daemon/supervisor/connection.h"
 #include "daemon/supervisor/crash.h"
+#include "daemon/supervisor/keep.h"
 
 /* A job is tried once more after a fault, since the cause may have been the device. */
 enum { MAX_STRIKES = 2 };
@@ -23,10 +24,8 @@ static void mark_damaged(request *r, const char *why) {
     for (size_t i = 0; i < order->n_variables; i++) {
         const Worker__Variable *variable = order->variables[i];
         memory *held = memory_list_find(&r->needs, variable->memory);
-        if (variable->writable && held != NULL) {
-            held->damaged = true;
-            log_line("array '%s' is damaged: %s", variable->stored_name, why);
-        }
+        if (variable->writable && held != NULL)
+            catalog_damage(held, why);
     }
     r->uncertain = true;
 }
@@ -64,19 +63,28 @@ static bool record_is_sound(const request *r, const journal_record *record) {
            (record->rows > 0 || within(target, lowest, highest, size));
 }
 
-/* Gives the request the records on the dead worker's page, and the memory that they lie in. */
-static bool take_journal(request *r, const worker *dead) {
-    const size_t count = page_record_count(dead->page);
+bool recovery_take_journal(request *r, const worker_page *page) {
+    const size_t count = page_record_count(page);
     if (count == 0 || count > JOURNAL_MAX_RECORDS)
         return count == 0;
     r->undo = must_allocate(count * sizeof *r->undo);
     r->undo_count = count;
-    memcpy(r->undo, dead->page->records, count * sizeof *r->undo);
-    memory_list_add(&r->created, dead->standing);
+    memcpy(r->undo, page->records, count * sizeof *r->undo);
     for (size_t i = 0; i < count; i++)
         if (!record_is_sound(r, &r->undo[i]))
             return false;
     return true;
+}
+
+/* The request holds the dead worker's page for as long as another supervisor would need it. */
+static bool take_journal(request *r, const worker *dead) {
+    if (page_committed(dead->page))
+        memory_list_add(&r->needs, dead->kept_page);
+    if (page_record_count(dead->page) > 0) {
+        memory_list_add(&r->created, dead->kept_page);
+        memory_list_add(&r->created, dead->standing);
+    }
+    return recovery_take_journal(r, dead->page);
 }
 
 /* Nothing of its last attempt is left: it runs again, or fails. */
@@ -125,6 +133,8 @@ static void strike(request *r, const worker *dead) {
 static void settle(request *r, const worker *dead) {
     const uint64_t latest = page_job(dead->page);
     const bool interrupted = r->sequence == latest;
+    /* A worker gets past a job with a deferred Done only if that wrote nothing in place. */
+    const bool passed = !keep_drop_deferred(r) && r->sequence < latest;
     if (r->undo != NULL) {
         if (interrupted && dead->to_blame && ++r->undo_strikes == MAX_STRIKES)
             recovery_give_up(r, dead->cause);
@@ -146,7 +156,7 @@ static void settle(request *r, const worker *dead) {
     if (interrupted && page_committed(dead->page))
         r->committed = r->uncertain = true;
     /* If the worker got past a job whose Done was no good, that job's records are gone. */
-    if (writes_in_place(r) && (r->sequence < latest || (interrupted && !take_journal(r, dead))))
+    if (writes_in_place(r) && (passed || (interrupted && !take_journal(r, dead))))
         recovery_give_up(r, "its worker left no sound journal");
     else if (r->undo != NULL)
         job_recall(r, true);

@@ -6,6 +6,8 @@
 #include "daemon/common/text.h"
 #include "daemon/supervisor/connection.h"
 #include "daemon/supervisor/crash.h"
+#include "daemon/supervisor/keep.h"
+#include "daemon/supervisor/logbook.h"
 
 struct counters counters;
 
@@ -87,6 +89,7 @@ step request_fail(request *r, error_code code, const char *format, ...) {
 
     Bulkhead__Error error = make_error(code, message);
     error.report = r->report;
+    error.stopping = code == CODE(UNAVAILABLE) && r->stop == code;
     if (request_writes(r))
         error.outcome = r->uncertain ? BULKHEAD__ERROR__OUTCOME__UNKNOWN
                                      : BULKHEAD__ERROR__OUTCOME__NOT_APPLIED;
@@ -97,6 +100,14 @@ step request_fail(request *r, error_code code, const char *format, ...) {
     request_reply(r, &reply, NULL, 0);
     free(message);
     return STEP_OVER;
+}
+
+step request_check_resent(request *r, bool resent) {
+    if (!resent || !request_writes(r))
+        return STEP_ON;
+    r->uncertain = true;
+    return request_fail(r, CODE(UNAVAILABLE),
+                        "the daemon restarted after the write was sent, so its outcome is unknown");
 }
 
 step request_fail_stopped(request *r) {
@@ -133,6 +144,10 @@ void request_stop(request *r, error_code code) {
 }
 
 void request_end(request *r) {
+    if (r->over != NULL)
+        r->over(r);
+    logbook_commit(0, 0); /* Before its locks go, and before its reply does. */
+    keep_drop_deferred(r);
     if (r->state >= REQUEST_PENDING)
         job_remove(r);
     if (r->kind->end != NULL)

@@ -91,6 +91,9 @@ struct request {
     journal_record *undo;
     size_t undo_count;
     int undo_strikes;
+
+    struct deferred *deferred; /* Its Done, while the descriptor store lacks its new arrays. */
+    void (*over)(request *r);  /* If set, it is called first as the request ends. */
 };
 
 extern const request_kind hello_kind, query_kind, allocate_kind, upload_kind, fetch_kind,
@@ -111,6 +114,8 @@ step request_fail(request *r, error_code code, const char *format, ...)
 step request_fail_stopped(request *r); /* With r->stop. */
 
 request *request_of_daemon(const request_kind *kind);
+/* Refuses a write that an earlier daemon may have run, as a resent query or kernel says. */
+step request_check_resent(request *r, bool resent);
 bool request_writes(const request *r);
 /* Ends it early with TIMEOUT, CANCELLED or UNAVAILABLE: now, if no worker has begun it. */
 void request_stop(request *r, error_code code);

@@ -19,6 +19,10 @@ const setting setting_table[] = {
     {"spares", COUNT, AT_START(spares), "0", "8", "1", "warm spares"},
     {"state-dir", PATH, AT_START(state_dir), NULL, NULL, NULL,
      "the state directory (default: $STATE_DIRECTORY, or $XDG_STATE_HOME/bulkhead)"},
+    {"checkpoints", CHOICE, AT_START(checkpoints), NULL, NULL, "auto",
+     "on, off, or auto: on if the state directory is named or has one, and else only on request"},
+    {"checkpoint-interval", DURATION, AT_START(checkpoint_interval_ns), NULL, NULL, "15min",
+     "the time between checkpoints, or 0 for none but on request and at a stop"},
     {"memory", SIZE, AT_START(memory), "1M", NULL, NULL,
      "the memory budget (default: from the device)"},
     {"timeout", DURATION, LIVE(timeout_ns), "1us", NULL, "60s",
@@ -121,6 +125,14 @@ static bool not_a_quantity(const setting *row, const char *kind, const char *tex
                     text);
 }
 
+static bool parse_choice(const char *text, choice *out) {
+    static const char *const words[] = {
+        [CHOICE_AUTO] = "auto", [CHOICE_ON] = "on", [CHOICE_OFF] = "off"};
+    for (*out = CHOICE_AUTO; *out < CHOICE_OFF && strcasecmp(text, words[*out]) != 0;)
+        ++*out;
+    return strcasecmp(text, words[*out]) == 0;
+}
+
 static bool parse_device(const char *text, settings *into) {
     uint64_t ordinal = 0;
     into->device = strcasecmp(text, "auto") == 0  ? DEVICE_AUTO
@@ -184,6 +196,9 @@ bool setting_parse(const setting *row, char *text, settings *into, char complain
     case DURATION:
         return parse_bounded(row, parse_duration, text, field) ||
                not_a_quantity(row, "a duration such as 250ms, 30s or 5min", text, complaint);
+    case CHOICE:
+        return parse_choice(text, field) ||
+               complain(complaint, "must be auto, on or off, not '%s'", text);
     case DEVICE:
         return parse_device(text, into) ||
                complain(complaint, "must be auto, cpu, cuda or cuda:N, not '%s'", text);

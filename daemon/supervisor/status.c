@@ -5,6 +5,7 @@
 
 #include "daemon/supervisor/events.h"
 #include "daemon/supervisor/json.h"
+#include "daemon/supervisor/persistence.h"
 #include "daemon/supervisor/pool.h"
 
 static void raise_if(json_object *alarms, const char *text) {
@@ -24,6 +25,7 @@ void status_add_health(json_object *status) {
     raise_if(alarms, pool_trouble());
     raise_if(alarms, pool_count(WORKER_SPARE) == 0 ? "there is no spare worker" : NULL);
     raise_if(alarms, damage());
+    raise_if(alarms, persistence_trouble());
     for (alarm_kind kind = 0; kind < ALARM_COUNT; kind++)
         raise_if(alarms, alarm_text(kind));
 

@@ -172,24 +172,38 @@ void obey_commands(void) {
     }
 }
 
-void let_quick_jobs_pass(const job *work) {
+/* Runs the next command if it is a quick job, or puts it aside. Returns false if none has come. */
+static bool pass_or_put_aside(void) {
     static frame_arena arena;
+    frame from;
+    const Worker__Command *command = try_command(&arena, &from);
+    if (command != NULL && is_quick(command)) {
+        quick_run(command->job, &from, &self.urgent);
+    } else if (command != NULL) {
+        aside *later = must_allocate(sizeof *later + from.payload_size);
+        *later = (aside){.arena = arena, .command = command, .fd = take_fd(command)};
+        later->frame.payload = memcpy(later->payload, from.payload, from.payload_size);
+        later->frame.payload_size = from.payload_size;
+        arena = (frame_arena){0};
+        DL_APPEND(put_aside, later);
+    }
+    return command != NULL;
+}
+
+void let_quick_jobs_pass(const job *work) {
     while (!work->order->alone && !ended && bk_is_busy(self.main.device)) {
         const uint64_t age = clock_now() - work->began;
-        frame from;
-        const Worker__Command *command = age > PASS_AFTER_NS ? try_command(&arena, &from) : NULL;
-        if (command != NULL && is_quick(command)) {
-            quick_run(command->job, &from, &self.urgent);
-        } else if (command != NULL) {
-            aside *later = must_allocate(sizeof *later + from.payload_size);
-            *later = (aside){.arena = arena, .command = command, .fd = take_fd(command)};
-            later->frame.payload = memcpy(later->payload, from.payload, from.payload_size);
-            later->frame.payload_size = from.payload_size;
-            arena = (frame_arena){0};
-            DL_APPEND(put_aside, later);
-        } else if (age > NAP_AFTER_NS) {
+        if (age > PASS_AFTER_NS && !pass_or_put_aside() && age > NAP_AFTER_NS)
             await(POLLIN, NAP_NS);
-        }
     }
     quick_flush();
+}
+
+void await_supervisor(const job *work) {
+    atomic_fetch_add_explicit(&self.page->commands, 1, memory_order_relaxed); /* It is not hung. */
+    while (!work->order->alone && pass_or_put_aside())
+        continue;
+    if (ended) /* The page must stay as it is, for the next supervisor. */
+        _exit(EXIT_FAILURE);
+    await(work->order->alone ? 0 : POLLIN, NAP_NS);
 }

@@ -262,6 +262,8 @@ static void report_success(evaluation *state) {
     done.result = &result;
     done.changes = change_list;
     job_finish(state->work, &done, (size_t)state->payload_size);
+    if (done.n_changes > 0)
+        journal_await_acceptance(state->work);
 }
 
 void evaluate(job *work) {

@@ -145,6 +145,21 @@ static bool make_room(job *work, int64_t size) {
     return true;
 }
 
+/* Nothing may change until what would settle it outlives the supervisor. */
+static bool await_keeping(job *work) {
+    while (self.page->kept < current->id) {
+        if (!job_wanted(work))
+            return false;
+        await_supervisor(work);
+    }
+    return true;
+}
+
+void journal_await_acceptance(const job *work) {
+    while (page_record_count(self.page) > 0 && self.page->accepted < work->order->sequence)
+        await_supervisor(work);
+}
+
 bool journal_save(job *work, const mapping *array, const bk_region *region) {
     const size_t count = page_record_count(self.page);
     if (count == JOURNAL_MAX_RECORDS)
@@ -166,13 +181,14 @@ bool journal_save(job *work, const mapping *array, const bk_region *region) {
     if (!make_room(work, size))
         return false;
     record.piece = current->id;
+    record.piece_size = current->size;
     record.offsets_at = used;
     record.values_at = used + round_up(offsets_size, ALIGNMENT);
     used += size;
 
     char *offsets = (char *)current->device.writable + record.offsets_at;
     if ((offsets_size > 0 && !job_copy(work, offsets, region->offsets, offsets_size)) ||
-        !move(work, &record, array, current, false) || !job_wait(work))
+        !move(work, &record, array, current, false) || !job_wait(work) || !await_keeping(work))
         return false;
     self.page->records[count] = record;
     self.page->position++;
@@ -180,7 +196,8 @@ bool journal_save(job *work, const mapping *array, const bk_region *region) {
 }
 
 bool journal_commit(job *work) {
-    if (!job_wanted(work))
+    const bool outlives = self.page->accepted != PAGE_SETTLED;
+    if (!job_wanted(work) || !await_keeping(work) || (outlives && !rerun_save(work)))
         return false;
     self.page->position |= JOURNAL_COMMITTED;
     return work->committed = true;

@@ -65,6 +65,8 @@ const Worker__Command *next_command(frame *from, int *fd);
 void obey_commands(void);
 /* Returns when the main lane's tasks are over, or at once if the job must run alone. */
 void let_quick_jobs_pass(const job *work);
+/* One short pause of a job that is waiting for the supervisor, in which quick jobs may run. */
+void await_supervisor(const job *work);
 void queue_report(frame_writer *queue, Worker__Report *report, const void *payload, size_t size,
                   int fd);
 /* Each returns once all is in the socket, where it outlives this process. */
@@ -124,6 +126,10 @@ void mappings_budget(const job *work);
 void mappings_rest(void);                    /* Gives back idle scratch. */
 void mappings_exempt(const mapping *memory); /* Leaves it out of every budget, for good. */
 
+/* rerun.c */
+
+bool rerun_save(job *work);
+
 /* journal.c */
 
 void journal_open(void);
@@ -135,6 +141,9 @@ bool journal_commit(job *work);
 bool journal_undo(job *work, const void *records, size_t count);
 /* Undoes the writes of this worker's own job. */
 void journal_roll_back(const job *work);
+/* For a job that changes names, once its Done has been sent. Its records must stay on the page until
+ * the supervisor has made those changes, or a death between the two would leave half of it. */
+void journal_await_acceptance(const job *work);
 /* Frees what the job's records took. Call it once its Done has been sent. */
 void journal_release(void);
 

@@ -2,5 +2,6 @@
 
 from .build import BUILD, DEVICE, ROOT, program
 from .daemon import Daemon, wait_until
+from .manager import Manager
 
-__all__ = ["BUILD", "DEVICE", "ROOT", "Daemon", "program", "wait_until"]
+__all__ = ["BUILD", "DEVICE", "ROOT", "Daemon", "Manager", "program", "wait_until"]

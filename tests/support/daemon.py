@@ -41,7 +41,7 @@ class Daemon:
         self._log_path = self.directory / "log"
         self._final_log = None
         command = [executable or program("bulkheadd"), "--socket", self.socket, "--device", device]
-        command += ["--state-dir", self.state_dir, *map(str, flags)]
+        command += ["--state-dir", self.state_dir, "--checkpoints", "off", *map(str, flags)]
         with self._log_path.open("ab") as log:
             self.process = subprocess.Popen(
                 command,

@@ -60,6 +60,7 @@ def test_it_serves_once_its_socket_appears_and_stops_cleanly(launch, path, numbe
         assert db.status()["state"] == "healthy"
         pids = db.pids() + db.pids("spare")
         process.send_signal(number)
+        assert db.receive()[0].error.stopping
         assert db.receive() is None
     assert ending(process)[0] == 0
     assert not any(path.parent.iterdir())

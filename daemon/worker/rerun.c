@@ -1,0 +1,104 @@
+/* Leaving a committed write on the page, for a supervisor that never saw its request.
+ *
+ * That one may be of a later release, so the job is turned back into the public protocol's Query. */
+#include "daemon/common/parses.h"
+#include "daemon/worker/worker.h"
+
+typedef struct {
+    Bulkhead__Argument argument;
+    Bulkhead__Array array;
+    Bulkhead__Complex complex_number;
+} parts;
+
+static ProtobufCBinaryData bytes_of(const char *text) {
+    return (ProtobufCBinaryData){strlen(text), (uint8_t *)text};
+}
+
+static void describe_number(const Worker__Variable *from, parts *to) {
+    Bulkhead__Argument *argument = &to->argument;
+    bq_number number;
+    memcpy(&number, from->number.data, sizeof number);
+    if (number.kind == BQ_BOOL) {
+        argument->value_case = BULKHEAD__ARGUMENT__VALUE_BOOLEAN;
+        argument->boolean = number.integer != 0;
+    } else if (number.kind == BQ_INT && number.integer > INT64_MAX) {
+        argument->value_case = BULKHEAD__ARGUMENT__VALUE_UNSIGNED_INTEGER;
+        argument->unsigned_integer = (uint64_t)number.integer;
+    } else if (number.kind == BQ_INT) {
+        argument->value_case = BULKHEAD__ARGUMENT__VALUE_INTEGER;
+        argument->integer = (int64_t)number.integer;
+    } else if (number.kind == BQ_FLOAT) {
+        argument->value_case = BULKHEAD__ARGUMENT__VALUE_REAL;
+        argument->real = number.re;
+    } else {
+        argument->value_case = BULKHEAD__ARGUMENT__VALUE_COMPLEX_NUMBER;
+        bulkhead__complex__init(argument->complex_number = &to->complex_number);
+        to->complex_number.real = number.re;
+        to->complex_number.imag = number.im;
+    }
+}
+
+/* Returns where its bytes end in the payload. */
+static int64_t describe_array(const Worker__Variable *from, parts *to) {
+    Bulkhead__Array *array = &to->array;
+    to->argument.value_case =
+        from->is_scalar ? BULKHEAD__ARGUMENT__VALUE_SCALAR : BULKHEAD__ARGUMENT__VALUE_ARRAY;
+    bulkhead__array__init(to->argument.array = array);
+    array->dtype = (Bulkhead__Dtype)(from->dtype + 1);
+    array->n_shape = from->n_shape;
+    array->shape = (uint64_t *)from->shape;
+    if (from->memory != 0) {
+        array->place_case = BULKHEAD__ARRAY__PLACE_HANDLE;
+        array->handle = from->memory;
+        return 0;
+    }
+    array->place_case = BULKHEAD__ARRAY__PLACE_PAYLOAD_OFFSET;
+    array->payload_offset = (uint64_t)from->offset;
+    return from->offset + bq_array_size(from->dtype, (int)from->n_shape, from->shape);
+}
+
+bool rerun_save(job *work) {
+    static parts described[BQ_MAX_NAMES];
+    const Worker__Evaluate *order = work->order->evaluate;
+    bq_error error;
+    parse *parsed = parse_get(order->text.data, order->text.len, &error);
+    if (parsed == NULL)
+        return job_fail(work, (error_code)error.status, "%s", error.message);
+
+    Bulkhead__Argument *arguments[BQ_MAX_NAMES];
+    Bulkhead__Query query = BULKHEAD__QUERY__INIT;
+    query.text = order->text;
+    query.arguments = arguments;
+    query.bounds = order->bounds == BK_WRAP   ? BULKHEAD__QUERY__BOUNDS__WRAP
+                   : order->bounds == BK_SKIP ? BULKHEAD__QUERY__BOUNDS__SKIP
+                                              : BULKHEAD__QUERY__BOUNDS__RAISE;
+    int64_t payload_size = 0;
+    for (int i = 0; i < parsed->name_count; i++) {
+        const Worker__Variable *variable = order->variables[order->meanings[i]];
+        if (variable->kind == BQ_STORED && variable->writable)
+            self.page->target = variable->memory;
+        if (variable->kind == BQ_STORED && strcmp(variable->stored_name, parsed->names[i].text) == 0)
+            continue;
+        Bulkhead__Argument *argument = arguments[query.n_arguments++] = &described[i].argument;
+        bulkhead__argument__init(argument);
+        argument->name = bytes_of(parsed->names[i].text);
+        if (variable->kind == BQ_STORED) {
+            argument->value_case = BULKHEAD__ARGUMENT__VALUE_STORED;
+            argument->stored = bytes_of(variable->stored_name);
+        } else if (variable->kind == BQ_NUMBER) {
+            describe_number(variable, &described[i]);
+        } else {
+            const int64_t end = describe_array(variable, &described[i]);
+            payload_size = end > payload_size ? end : payload_size;
+        }
+    }
+    Bulkhead__Request request = BULKHEAD__REQUEST__INIT;
+    request.kind_case = BULKHEAD__REQUEST__KIND_QUERY;
+    request.query = &query;
+    /* It is the client's message, but for the numbers of its uploads, and so it fits. */
+    uint8_t *message = mempcpy(self.page->rerun, work->lane->in.host, (size_t)payload_size);
+    self.page->message_size = (uint32_t)bulkhead__request__pack(&request, message);
+    self.page->payload_size = (uint32_t)payload_size;
+    parse_drop(parsed);
+    return true;
+}
