@@ -118,8 +118,8 @@ BH_API bh_status bh_connect(const char *path, bh_conn **out);
  * uploads stay valid until they are freed. */
 BH_API void bh_close(bh_conn *conn);
 
-/* How long a wait polls before it sleeps. The default is 200 microseconds, or 0 for a process that
- * may run on fewer than four CPUs. */
+/* How long a wait polls before it sleeps. The default is 10 ms for a daemon on a GPU and 0.2 ms for
+ * one on the CPU, or 0 for a process that may run on fewer than four CPUs. */
 BH_API void bh_set_spin(bh_conn *conn, uint32_t microseconds);
 
 /* From the daemon's greeting, so NULL and 0 until a request has been answered. */

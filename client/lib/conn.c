@@ -231,6 +231,7 @@ void bh_close(bh_conn *conn) {
 
 void bh_set_spin(bh_conn *conn, uint32_t microseconds) {
     conn->spin_us = microseconds;
+    conn->spin_chosen = true;
 }
 
 const char *bh_device(const bh_conn *conn) {

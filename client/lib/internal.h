@@ -176,6 +176,7 @@ struct bh_conn {
     size_t references;
     unsigned generation; /* Of the process that connected. */
     uint32_t spin_us;
+    bool spin_chosen;
 
     int poll_fd, event_fd, timer_fd; /* -1 until bh_fd is called. */
     bool polling_output, signalled, ticking;

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { GPU_SPIN_US = 10000 };
+
 static bool within(uint64_t offset, uint64_t size, uint64_t limit) {
     return offset <= limit && size <= limit - offset;
 }
@@ -22,6 +24,9 @@ static bool take_welcome(bh_conn *conn, const Bulkhead__Welcome *welcome) {
     if (conn->greeted || welcome->max_payload_size == 0 || welcome->max_in_flight == 0)
         return false;
     snprintf(conn->device, sizeof conn->device, "%s", welcome->device);
+    /* As CUDA's own waits do. A daemon on the CPU needs the cores itself. */
+    if (!conn->spin_chosen && conn->spin_us > 0 && strcmp(conn->device, "cpu") != 0)
+        conn->spin_us = GPU_SPIN_US;
     conn->greeted = true;
     conn->reconnecting = false;
     conn->daemon_returns = welcome->restarts;

@@ -15,6 +15,8 @@
 #define MICROSECOND UINT64_C(1000)
 #define MILLISECOND UINT64_C(1000000)
 #define SECOND UINT64_C(1000000000)
+/* A process that has polled for this long lets others have its core between polls. */
+#define YIELD_AFTER_NS (20 * MICROSECOND)
 
 /* Nanoseconds, on a clock that all processes share. */
 static inline uint64_t clock_now(void) {

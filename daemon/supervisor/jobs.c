@@ -71,7 +71,7 @@ static void detach(worker *w, memory *held) {
 }
 
 void jobs_memory_made(memory *made) {
-    for (int i = 0; i < POOL_SLOTS; i++)
+    for (int i = 0; i < pool_extent; i++)
         if (pool[i] != NULL && pool[i]->unsent == NULL && !pool[i]->sandbox)
             pool[i]->unsent = made;
     loop_again();
@@ -79,7 +79,7 @@ void jobs_memory_made(memory *made) {
 
 void jobs_memory_freed(memory *freed) {
 
-    for (int i = 0; i < POOL_SLOTS; i++) {
+    for (int i = 0; i < pool_extent; i++) {
         worker *w = pool[i];
         if (w != NULL && w->unsent == freed)
             w->unsent = freed->next;
@@ -109,7 +109,7 @@ static uint64_t send_job(worker *w, Worker__Job *job, const void *payload, size_
 /* What is promised to other workers is theirs, and what is promised to nobody is shared equally. */
 static int64_t ceiling_for(const worker *w, const request *r) {
     int64_t foreign = 0;
-    for (int i = 0; (config.workers > 1 || sandbox != NULL) && i < POOL_SLOTS; i++)
+    for (int i = 0; (config.workers > 1 || sandbox != NULL) && i < pool_extent; i++)
         if (pool[i] != NULL && pool[i] != w)
             foreign += pool[i]->estimate;
     const int64_t slack = ledger.budget - ledger.reserve - ledger.stored - foreign - r->estimate;
@@ -147,7 +147,7 @@ void jobs_dispatch(void) {
         dispatch(sandbox, pending_in_sandbox);
     while (pending != NULL) {
         worker *idlest = NULL;
-        for (int i = 0; i < POOL_SLOTS; i++)
+        for (int i = 0; i < pool_extent; i++)
             if (pool[i] != NULL && pool[i]->state == WORKER_SERVING &&
                 (idlest == NULL || pool[i]->job_count < idlest->job_count))
                 idlest = pool[i];

@@ -8,13 +8,13 @@
 #include "daemon/supervisor/pool.h"
 #include "daemon/supervisor/publish.h"
 
-enum { TICK_MS = 10 };
+enum { GPU_POLL_FACTOR = 50, TICK_MS = 10 };
 
 static uv_prepare_t turn;
 static uv_idle_t spin; /* While it is active, the loop polls and does not sleep. */
 static uv_timer_t ticker;
 static bool active, again;
-static uint64_t poll_until, last_tick;
+static uint64_t last_worked, last_tick;
 
 void loop_again(void) {
     again = true;
@@ -36,10 +36,13 @@ static void on_turn(uv_prepare_t *watcher) {
     }
     const uint64_t now = clock_now();
     if (worked)
-        poll_until = now + config.poll_ns;
-    if (again || now < poll_until) {
+        last_worked = now;
+    /* Waking costs a bulk request a tenth of its time, and a GPU leaves the cores free to poll. */
+    const uint64_t idle = now - last_worked;
+    if (again || idle < config.poll_ns ||
+        (idle < GPU_POLL_FACTOR * config.poll_ns && pool_awaits_gpu())) {
         uv_idle_start(&spin, on_spin);
-        if (!worked)
+        if (idle > YIELD_AFTER_NS)
             sched_yield(); /* The process that we are waiting for may want this core. */
     } else {
         uv_idle_stop(&spin);

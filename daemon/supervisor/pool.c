@@ -32,6 +32,7 @@ enum {
 
 struct device device;
 worker *pool[POOL_SLOTS], *sandbox;
+int pool_extent;
 
 static void (*on_started)(bool ok); /* NULL once it has been called. */
 static char directory[PATH_MAX], *cache_dir;
@@ -58,9 +59,16 @@ uint64_t host_memory(void) {
 
 int pool_count(worker_state state) {
     int count = 0;
-    for (int i = 0; i < POOL_SLOTS; i++)
+    for (int i = 0; i < pool_extent; i++)
         count += pool[i] != NULL && pool[i]->state == state;
     return count;
+}
+
+bool pool_awaits_gpu(void) {
+    for (int i = 0; on_gpu && i < pool_extent; i++)
+        if (pool[i] != NULL && pool[i]->state == WORKER_SERVING && pool[i]->jobs != NULL)
+            return true;
+    return false;
 }
 
 bool pool_is_lost(void) {
@@ -82,7 +90,7 @@ static void add_counters(bk_counters *sum, const worker *w) {
 
 bk_counters pool_counters(void) {
     bk_counters sum = retired;
-    for (int i = 0; i < POOL_SLOTS; i++)
+    for (int i = 0; i < pool_extent; i++)
         if (pool[i] != NULL)
             add_counters(&sum, pool[i]);
     return sum;
@@ -381,6 +389,7 @@ static void spawn(int slot, bool as_sandbox) {
         dismantle(w);
     } else {
         pool[slot] = w;
+        pool_extent += slot == pool_extent;
         w->pid = w->process.pid;
         sandbox = as_sandbox ? w : sandbox;
         counters.respawns += serving_before && !as_sandbox;
@@ -398,14 +407,14 @@ static void spawn(int slot, bool as_sandbox) {
 }
 
 void pool_serve(void) {
-    int serving = 0, warm = 0, alive = 0, free_slot = -1;
+    int serving = 0, warm = 0, alive = 0, free_slot = pool_extent < POOL_SLOTS ? pool_extent : -1;
     if (stopping)
         return;
-    for (int i = 0; i < POOL_SLOTS; i++) {
+    for (int i = 0; i < pool_extent; i++) {
         serving += pool[i] != NULL && pool[i]->state == WORKER_SERVING;
-        free_slot = pool[i] == NULL && free_slot < 0 ? i : free_slot;
+        free_slot = pool[i] == NULL ? i : free_slot;
     }
-    for (int i = 0; i < POOL_SLOTS && serving < config.workers; i++) {
+    for (int i = 0; i < pool_extent && serving < config.workers; i++) {
         if (pool[i] != NULL && pool[i]->state == WORKER_SPARE) {
             pool[i]->state = worker_next(pool[i]->state, WORKER_PROMOTE);
             serving++;
@@ -415,7 +424,7 @@ void pool_serve(void) {
     }
     jobs_dispatch();
     bool settling = false;
-    for (int i = 0; i < POOL_SLOTS; i++) {
+    for (int i = 0; i < pool_extent; i++) {
         worker *w = pool[i];
         if (w == NULL)
             continue;
@@ -467,7 +476,7 @@ void pool_start(void (*started)(bool ok)) {
 
 static void on_patience_over(uv_timer_t *handle) {
     (void)handle;
-    for (int i = 0; i < POOL_SLOTS; i++) {
+    for (int i = 0; i < pool_extent; i++) {
         if (pool[i] != NULL) {
             pool_condemn(pool[i], false, "the daemon is stopping");
             uv_unref((uv_handle_t *)&pool[i]->process);
@@ -478,7 +487,7 @@ static void on_patience_over(uv_timer_t *handle) {
 void pool_stop(void) {
     stopping = true;
     on_started = NULL;
-    for (int i = 0; i < POOL_SLOTS; i++) {
+    for (int i = 0; i < pool_extent; i++) {
         worker *w = pool[i];
         if (w == NULL)
             continue;

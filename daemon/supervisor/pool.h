@@ -33,8 +33,8 @@ struct worker {
     uv_process_t process;
     channel link;
     worker_page *page;
-    memory *standing; /* Its standing piece of the journal. */
-    memory *kept_page; /* If there is a descriptor store. */
+    memory *standing;                /* Its standing piece of the journal. */
+    memory *kept_page;               /* If there is a descriptor store. */
     uint64_t piece_id, piece_ticket; /* Of its latest piece. */
 
     request *jobs; /* In the order sent. */
@@ -59,6 +59,7 @@ struct worker {
 extern struct device { char name[16], model[128], driver[64]; } device;
 
 extern worker *pool[POOL_SLOTS]; /* Free slots are NULL. */
+extern int pool_extent;          /* Every slot from here on is free. */
 extern worker *sandbox;          /* The latest, until it is fenced. */
 
 /* pool.c */
@@ -77,6 +78,7 @@ void pool_condemn(worker *w, bool to_blame, const char *format, ...)
 void pool_lose(worker *w);
 int pool_count(worker_state state);
 bool pool_is_lost(void);
+bool pool_awaits_gpu(void);
 const char *pool_trouble(void); /* Why the pool is not whole, or NULL if it is. */
 bk_counters pool_counters(void);
 uint64_t host_memory(void); /* Within any cgroup's limit. */
@@ -107,7 +109,8 @@ void worker_send(worker *w, const Worker__Command *command, const void *payload,
 
 /* Decides the fate of each job that a worker holds, once it is fenced or given up for lost. */
 void recovery_begin(worker *dead, bool fenced);
-/* Gives the request the page's records, whose memory it must hold. Returns whether they are sound. */
+/* Gives the request the page's records, whose memory it must hold. Returns whether they are sound.
+ */
 bool recovery_take_journal(request *r, const worker_page *page);
 /* Its write can be neither finished nor undone. Marks its arrays damaged, and ends it. */
 void recovery_give_up(request *r, const char *why);

@@ -125,7 +125,8 @@ const Worker__Command *next_command(frame *from, int *fd) {
         const uint64_t now = clock_now();
         idle_since = idle_since != 0 ? idle_since : now;
         if (now - idle_since < self.poll_ns) {
-            sched_yield();
+            if (now - idle_since > YIELD_AFTER_NS)
+                sched_yield();
         } else if (!await(POLLIN, REST_AFTER_NS)) {
             if (self.main.device != NULL)
                 mappings_rest();
