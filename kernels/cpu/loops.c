@@ -1,6 +1,8 @@
 /* Plain loops that the compiler vectorises. The loader picks each one's AVX2 or baseline copy. */
 #include "kernels/cpu/loops.h"
 
+#include <endian.h>
+
 #include "kernels/scalar.h"
 
 #ifdef __x86_64__
@@ -178,3 +180,20 @@ VECTORISED uint64_t nonzero(const int64_t *values, int count) {
     return bits;
 }
 uint64_t (*const cpu_nonzero)(const int64_t *values, int count) = nonzero;
+
+/* Neighbours go to one thread, so that few cache lines are shared. */
+VECTORISED uint64_t in_share(const int64_t *offsets, int count, uint32_t share, uint32_t shares) {
+    uint8_t flags[64] = {0};
+    for (int i = 0; i < count; i++)
+        flags[i] =
+            ((uint32_t)((uint64_t)offsets[i] >> 9) * 0x9e3779b9u >> 16) * shares >> 16 == share;
+    uint64_t bits = 0;
+    for (int i = 0; i < 64; i += 8) {
+        uint64_t eight;
+        memcpy(&eight, flags + i, sizeof eight);
+        bits |= (le64toh(eight) * 0x0102040810204080 >> 56) << i; /* Each byte's low bit. */
+    }
+    return bits;
+}
+uint64_t (*const cpu_in_share)(const int64_t *offsets, int count, uint32_t share,
+                               uint32_t shares) = in_share;

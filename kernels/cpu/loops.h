@@ -42,4 +42,8 @@ bool cpu_index(const bk_step *step, int64_t *out, const int64_t *indices, const 
 /* A bit for each of up to 64 values that is not zero. */
 extern uint64_t (*const cpu_nonzero)(const int64_t *values, int count);
 
+/* A bit for each of up to 64 offsets that falls to one of so many threads. */
+extern uint64_t (*const cpu_in_share)(const int64_t *offsets, int count, uint32_t share,
+                                      uint32_t shares);
+
 #endif

@@ -9,7 +9,7 @@ enum {
     WIDE = 8, /* A run of this many elements is worth a vector loop. */
     ROWS_AHEAD = 8,
     ELEMENTS_PER_TICK = 1 << 14,
-    CACHED_BYTES = 1 << 20, /* An update within these costs no more than reading its offset. */
+    CACHED_BYTES = 4 << 20, /* An update within these costs no more than reading its offset. */
 };
 
 typedef struct {
@@ -157,11 +157,6 @@ typedef struct {
     int shares;
 } deal;
 
-/* Neighbours go to one thread, so that few cache lines are shared. */
-static uint32_t share_of(int64_t offset, uint32_t shares) {
-    return ((uint32_t)(offset >> 9) * 0x9e3779b9u >> 16) * shares >> 16;
-}
-
 static void scatter_share(cpu_thread *thread, const void *context, int64_t share) {
     const deal *d = context;
     const int64_t total = d->task->target.rows, row_stride = d->task->row_stride;
@@ -174,10 +169,13 @@ static void scatter_share(cpu_thread *thread, const void *context, int64_t share
         const int64_t *offsets = read_offsets(&s, first, count, buffer);
         if (shares == 1)
             scatter_batch(&s, &(batch){count, offsets, NULL, first});
-        for (int i = 0; shares > 1 && i < count; i++) {
-            mine[kept] = offsets[i];
-            sources[kept] = (first + i) * row_stride;
-            kept += share_of(offsets[i], shares) == share;
+        for (int at = 0; shares > 1 && at < count; at += 64) {
+            uint64_t bits = cpu_in_share(offsets + at, (int)bk_min(64, count - at), share, shares);
+            for (; bits != 0; bits &= bits - 1, kept++) {
+                const int i = at + __builtin_ctzll(bits);
+                mine[kept] = offsets[i];
+                sources[kept] = (first + i) * row_stride;
+            }
         }
         first += count;
         if (kept > CPU_TILE / 2 || first == total) {
@@ -230,7 +228,7 @@ bk_status cpu_scatter(bk_device *device, const bk_scatter *scatter) {
     const int64_t span = target->offsets != NULL ? target->highest - target->lowest
                                                  : scatter->ids.length * llabs(scatter->ids.stride);
     const bool shared = target->rows * bk_points(target->shape, 0, target->rank) > 2 * CPU_JOB &&
-                        (is_wide(target) || span > CACHED_BYTES / size);
+                        (is_wide(target) || span * size > CACHED_BYTES);
     const deal d = {scatter, shared ? device->thread_count : 1};
     cpu_parallel(device, NULL, d.shares, scatter_share, &d);
     return BK_OK;

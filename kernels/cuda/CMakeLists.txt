@@ -3,7 +3,10 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 # From a program to a cubin. It needs no GPU, so it is tested everywhere.
 add_library(kernels-compiler STATIC cache.c compile.c generate.c signature.c source.c)
-target_link_libraries(kernels-compiler PRIVATE kernels-support CUDA::nvrtc PkgConfig::xxhash)
+# By its path, since the target CUDA::nvrtc would also link the driver.
+get_target_property(nvrtc CUDA::nvrtc IMPORTED_LOCATION)
+target_link_libraries(kernels-compiler PRIVATE kernels-support ${nvrtc} CUDA::toolkit
+                                               PkgConfig::xxhash)
 cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH kernels)
 set(embedded ops.h types.h scalar.h cuda/launch.h cuda/common.cuh cuda/skeletons.cuh)
 list(TRANSFORM embedded PREPEND ${kernels}/)

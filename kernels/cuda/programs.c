@@ -66,10 +66,10 @@ static int choose_team_bits(const gpu_fold *fold, int64_t lanes, int64_t units, 
     const int64_t most = bk_max(GPU_BLOCK / neighbours, bk_min(GPU_BLOCK, GPU_FULL / 16 / units));
     const int64_t worthwhile = fold->across ? 32 : 8;
     int bits = gpu_bit_length(most / 2);
-    while (bits > 0 &&
-           (turns >> bits == 0 || (turns >> bits < worthwhile && units << bits > GPU_FULL)))
-        bits--;
-    return bits;
+    for (; bits > 0; bits--)
+        if (turns >> bits >= (units << bits > GPU_FULL ? worthwhile : 1))
+            return bits;
+    return 0;
 }
 
 /* The length of a chunk, or 0 if one pass will do. */

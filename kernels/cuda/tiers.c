@@ -167,7 +167,7 @@ static entry *find_or_add(bk_device *device, const gpu_signature *signature) {
     if (e == NULL)
         return NULL;
     e->signature = *signature;
-    HASH_ADD(hh, tiers->table, signature, size, e);
+    HASH_ADD(hh, tiers->table, signature, size, e); /* NOLINT(clang-analyzer-unix.Malloc) */
     if (e->hh.tbl != NULL)
         return e;
     free(e);
