@@ -24,6 +24,7 @@ typedef struct {
     const char *outputs[MAX_OUTPUTS];
     size_t output_count;
     bool json, sandbox;
+    bool check;
 } invocation;
 
 /* An array in memory, in C order. Its holder frees data. */
@@ -36,12 +37,14 @@ typedef struct {
 
 /* main.c. Runs the command that the words name, reordering them. Returns an exit status. */
 int dispatch(int count, char **words, bool in_shell);
+extern int failure_status; /* What a command that fails exits with. It may change it. */
 
 /* The commands. */
 bool command_load(const invocation *call);
 bool command_run(const invocation *call);
 bool command_list(const invocation *call);
 bool command_status(const invocation *call);
+bool command_check(const invocation *call);
 bool command_drill(const invocation *call);
 bool command_kernel(const invocation *call);
 bool command_crashes(const invocation *call);

@@ -11,6 +11,8 @@
 
 enum { EXIT_USAGE = 2 };
 
+int failure_status;
+
 typedef enum {
     SOCKET,
     HELP,
@@ -25,7 +27,8 @@ typedef enum {
     GRID,
     BLOCK,
     SHARED,
-    SANDBOX
+    SANDBOX,
+    CHECK
 } option;
 
 static const struct {
@@ -39,6 +42,7 @@ static const struct {
     [TABLE] = {"--table", NULL, true},      [TIMEOUT] = {"--timeout", NULL, true},
     [GRID] = {"--grid", NULL, true},        [BLOCK] = {"--block", NULL, true},
     [SHARED] = {"--shared", NULL, true},    [SANDBOX] = {"--sandbox", NULL, false},
+    [CHECK] = {"--check", NULL, false},
 };
 
 enum { OPTION_COUNT = sizeof options / sizeof options[0] };
@@ -60,8 +64,9 @@ static const struct command {
      true},
     {"list", " [--json]", "List the stored arrays.", command_list, 0, 0, 1 << SOCKET | 1 << JSON,
      true},
-    {"status", " [--json]", "Show the workers and the counters.", command_status, 0, 0,
-     1 << SOCKET | 1 << JSON, true},
+    {"status", " [--json] [--check [--timeout SECONDS]]",
+     "Show the daemon's health and events. --check runs a kernel, and sets the exit status.",
+     command_status, 0, 0, 1 << SOCKET | 1 << JSON | 1 << CHECK | 1 << TIMEOUT, true},
     {"kernel",
      " FILE.cu ENTRY [ARGUMENT]... [--grid X[,Y,Z]] [--block X[,Y,Z]] [--shared BYTES]\n"
      "      [-o FILE.npy] [--json] [--timeout SECONDS]",
@@ -190,8 +195,10 @@ int dispatch(int count, char **words, bool in_shell) {
     call.block = values[BLOCK];
     call.shared = values[SHARED];
     call.sandbox = values[SANDBOX] != NULL;
+    call.check = values[CHECK] != NULL;
     call.json = values[JSON] != NULL;
-    return command->run(&call) ? EXIT_SUCCESS : EXIT_FAILURE;
+    failure_status = EXIT_FAILURE;
+    return command->run(&call) ? EXIT_SUCCESS : failure_status;
 }
 
 int main(int count, char **words) {

@@ -15,7 +15,9 @@ void print_json(json_object *value) {
 }
 
 static const char *text_of(json_object *value) {
-    return value != NULL ? json_object_get_string(value) : "-";
+    const bool empty =
+        json_object_is_type(value, json_type_array) && json_object_array_length(value) == 0;
+    return value != NULL && !empty ? json_object_get_string(value) : "-";
 }
 
 /* Prints a list of objects, with the first one's keys as the columns. */
@@ -56,10 +58,19 @@ void print_object(json_object *object, int indent) {
         const bool table =
             json_object_is_type(each.val, json_type_array) &&
             json_object_is_type(json_object_array_get_idx(each.val, 0), json_type_object);
+        const bool sentences =
+            json_object_is_type(each.val, json_type_array) &&
+            json_object_is_type(json_object_array_get_idx(each.val, 0), json_type_string);
+        const bool heading = block || table || sentences;
         printf("%*s", indent, "");
-        put_padded(each.key, block || table ? 0 : width + GAP);
-        put_text(stdout, block || table ? "" : text_of(each.val));
+        put_padded(each.key, heading ? 0 : width + GAP);
+        put_text(stdout, heading ? "" : text_of(each.val));
         putchar('\n');
+        for (size_t i = 0; sentences && i < json_object_array_length(each.val); i++) {
+            printf("%*s", indent + GAP, "");
+            put_text(stdout, text_of(json_object_array_get_idx(each.val, i)));
+            putchar('\n');
+        }
         if (block)
             print_object(each.val, indent + GAP);
         if (table)
@@ -68,6 +79,10 @@ void print_object(json_object *object, int indent) {
 }
 
 bool command_status(const invocation *call) {
+    if (call->check)
+        return command_check(call);
+    if (call->timeout != NULL)
+        return report("bulkhead", "status takes --timeout only with --check");
     json_object *status = ask(bh_send_status);
     if (status == NULL)
         return false;

@@ -2,8 +2,8 @@ pkg_check_modules(supervisor_needs REQUIRED IMPORTED_TARGET libuv libsystemd jso
 
 add_library(
   supervisor STATIC
-  archive.c bind.c catalog.c checkpoint.c claims.c config.c connection.c control.c crash.c events.c
-  inherit.c jobs.c keep.c kernel.c listener.c locks.c logbook.c loop.c manifest.c metrics.c
+  access.c archive.c bind.c catalog.c checkpoint.c claims.c config.c connection.c control.c crash.c
+  events.c inherit.c jobs.c keep.c kernel.c listener.c locks.c logbook.c loop.c manifest.c metrics.c
   persistence.c pool.c porter.c publish.c query.c recovery.c reload.c request.c restore.c save.c
   settings.c shelf.c status.c store.c transfer.c watchdog.c)
 target_link_libraries(supervisor PUBLIC daemon-common PkgConfig::supervisor_needs)

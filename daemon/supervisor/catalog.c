@@ -44,6 +44,7 @@ void memory_drop(memory *held) {
     jobs_memory_freed(held);
     keep_forget(held);
     account(held, -1);
+    usage_add(held->payer, -1, held->size);
     DL_DELETE(all_memory, held);
     loop_close_fd(held->fd);
     free(held);

@@ -11,6 +11,17 @@
 
 typedef enum { MEMORY_ARRAY, MEMORY_JOURNAL, MEMORY_PAGE, MEMORY_BUFFER } memory_kind;
 
+/* What a user is charged for. */
+typedef struct {
+    int count;
+    int64_t bytes;
+} usage;
+
+static inline void usage_add(usage *payer, int sign, int64_t bytes) {
+    if (payer != NULL)
+        *payer = (usage){payer->count + sign, payer->bytes + sign * bytes};
+}
+
 typedef struct memory {
     uint64_t id;
     memory_kind kind;
@@ -21,6 +32,7 @@ typedef struct memory {
     uint64_t writes;            /* How many requests have been admitted to write it. */
     bool kept;                  /* It has been given to the descriptor store. */
     uint64_t ticket;            /* The store's, if so. */
+    usage *payer;               /* Or NULL. */
     struct memory *prev, *next; /* In the order made. */
 } memory;
 

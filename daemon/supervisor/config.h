@@ -24,6 +24,8 @@ enum {
     MAX_HELD_BYTES = 16 << 20,     /* Of requests that are not over. */
     MAX_UNSENT_BYTES = 8 << 20,    /* Of replies that the client has not read. */
     MAX_PROMISED_BYTES = 32 << 20, /* Of replies that running requests may bring. */
+    /* For each user who is not an operator. */
+    MAX_USER_BYTES = 256 << 20, /* Of requests that are not over, and replies not read. */
 };
 
 typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } device_choice;
@@ -54,6 +56,10 @@ typedef struct {
     uint64_t crash_space, crash_operands;
     uint64_t drain_ns;
     char *metrics_file; /* Or NULL. */
+    members readers, writers, operators;
+    int user_connections, user_requests;
+    uint64_t user_pinned, user_results; /* 0 takes each from the memory that there is. */
+    uint64_t user_timeout_ns;
     bool exit_with_stdin;
     bool state_dir_named; /* By a setting or the service manager. */
     choice checkpoints;

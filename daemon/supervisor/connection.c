@@ -1,7 +1,8 @@
 /* Reading requests, admitting them in order, and writing replies.
  *
  * Fairness is by time. A worker runs its jobs in order, so each connection may have only as many
- * running as its recent jobs say will fit in one time slice, and at least one. */
+ * running as its recent jobs say will fit in one time slice, and at least one. access.c does
+ * the same for all of a user's connections together. */
 #include "daemon/supervisor/connection.h"
 
 #include <errno.h>
@@ -15,6 +16,7 @@
 #include "daemon/supervisor/metrics.h"
 #include "daemon/supervisor/pool.h"
 
+enum { OPERATORS_DIVISOR = 64 }; /* This part of the connections is kept for operators. */
 enum { REQUESTS_A_TURN = 64, MAX_DEPTH = 32, TIME_SLICE_NS = 400000 };
 
 static connection *connections, *first_awake, *last_awake;
@@ -33,10 +35,6 @@ void connection_wake(connection *c) {
     *(first_awake != NULL ? &last_awake->next_awake : &first_awake) = c;
     last_awake = c;
     loop_again();
-}
-
-static bool is_operator(const struct ucred *peer) {
-    return peer->uid == 0 || peer->uid == geteuid();
 }
 
 static bool has_arguments(const request *r) {
@@ -98,6 +96,7 @@ __attribute__((format(printf, 3, 4))) static void refuse(connection *c, error_co
 void connection_forget(request *r) {
     connection *c = r->conn;
     metrics_count(r);
+    user_request_ends(r);
     if (r->state >= REQUEST_PENDING) {
         c->running--;
         c->promised -= r->promised;
@@ -193,6 +192,10 @@ static void take_request(connection *c, const frame *from) {
     r->deadline = r->received + (asked == 0 ? config.timeout_ns
                                             : (asked < longest ? asked : longest) * MICROSECOND);
 
+    if (c->standing.user != NULL && r->deadline - r->received > config.user_timeout_ns)
+        r->deadline = r->received + config.user_timeout_ns;
+
+    user_passed(r, GATE_INTAKE);
     DL_APPEND2(c->requests, r, own_prev, own_next);
     DL_APPEND(c->queue, r);
     if (c->in_flight++ == 0 || r->deadline < c->next_deadline)
@@ -201,10 +204,11 @@ static void take_request(connection *c, const frame *from) {
     counters.requests += r->kind != &hello_kind && r->kind != &status_kind;
     loop_tick();
 
-    if (r->kind->for_operators && !is_operator(&c->peer))
-        request_fail(r, CODE(PERMISSION),
-                     "only an operator may send kernels, drill or read crash reports");
-    else if (r->payload_size > 0 && !has_arguments(r) && r->kind != &upload_kind)
+    if (!access_allows(r)) {
+        end_on_the_spot(r);
+        return;
+    }
+    if (r->payload_size > 0 && !has_arguments(r) && r->kind != &upload_kind)
         request_fail(r, CODE(PROTOCOL), "only a Query, a Kernel or an Upload may have a payload");
     else if (r->payload_size > 0 && (r->payload = malloc(r->payload_size)) == NULL)
         request_fail(r, CODE(MEMORY), "the daemon has no memory for the request's payload");
@@ -218,10 +222,10 @@ static bool backlogged(const connection *c) {
     return frame_unsent(&c->link.writer) >= MAX_UNSENT_BYTES;
 }
 
-static bool may_take(const connection *c) {
+static bool may_take(connection *c) {
     /* One beyond the limit, so that a client at the limit can still cancel. */
     return !c->refused && c->in_flight <= MAX_IN_FLIGHT && c->held < MAX_HELD_BYTES &&
-           !backlogged(c);
+           !backlogged(c) && (frame_unread(&c->link.reader) == 0 || user_may_pass(c, GATE_INTAKE));
 }
 
 /* Returns false if there is no whole frame. */
@@ -249,12 +253,14 @@ static bool admit(connection *c) {
         return false;
     if (r->state == REQUEST_QUEUED) {
         if (c->running >= c->depth || c->barrier != NULL || c->promised >= MAX_PROMISED_BYTES ||
-            backlogged(c))
+            backlogged(c) || !user_may_pass(c, user_job_gate(c)))
             return false;
         if (r->kind->claim != NULL)
             next = r->kind->claim(r);
-        if (next == STEP_ON)
+        if (next == STEP_ON) {
             r->state = REQUEST_LOCKING;
+            user_passed(r, user_job_gate(c));
+        }
     }
     if (next == STEP_ON && r->claimant.waiting > 0)
         next = STEP_WAIT;
@@ -291,6 +297,7 @@ static void flush(connection *c) {
 
 static void discard(connection *c) {
     transfer_forget(c);
+    user_leave(c);
     DL_DELETE(connections, c);
     count--;
     channel_close(&c->link, free);
@@ -327,6 +334,7 @@ static void serve(connection *c) {
         frame_writer_trim(&c->link.writer);
     }
     c->awake = false;
+    user_turn_ends(c);
     if (quota == 0 || was_backlogged != backlogged(c) || in_flight != c->in_flight)
         connection_wake(c);
 }
@@ -358,6 +366,20 @@ static void on_ready(void *owner, bool readable) {
         hang_up(c);
 }
 
+/* Gives it its role, or refuses it. One that was an operator's cannot be given limits later. */
+static bool review(connection *c) {
+    const bool unlimited = c->standing.role == ROLE_OPERATOR && c->standing.user == NULL;
+    c->standing.role = access_role_of(c->link.fd, &c->peer);
+    if (c->standing.role == ROLE_NONE)
+        refuse(c, CODE(PERMISSION),
+               "uid %u has no role: the daemon's readers, writers and operators name neither it "
+               "nor its groups",
+               c->peer.uid);
+    else if (unlimited && c->standing.role != ROLE_OPERATOR)
+        refuse(c, CODE(PERMISSION), "uid %u is no longer an operator; connect again", c->peer.uid);
+    return !c->refused;
+}
+
 void connection_accept(int fd) {
     connection *c = must_allocate(sizeof *c);
     if (channel_open(&c->link, fd, on_ready, c) != 0) {
@@ -370,9 +392,27 @@ void connection_accept(int fd) {
     c->depth = 2;
     DL_APPEND(connections, c);
     connection_wake(c);
-    if (++count > config.max_connections)
-        refuse(c, CODE(LIMIT), "the daemon has reached its limit of %d connections",
-               config.max_connections);
+    count++;
+    if (!review(c))
+        return;
+    int most = config.max_connections;
+    if (c->standing.role != ROLE_OPERATOR) {
+        user_join(c);
+        most -= most / OPERATORS_DIVISOR;
+    }
+    if (c->standing.user != NULL && c->standing.user->connections > config.user_connections)
+        refuse(c, CODE(LIMIT), "uid %u has reached its limit of %d connections (user-connections)",
+               c->peer.uid, config.user_connections);
+    else if (count > most)
+        refuse(c, CODE(LIMIT), "the daemon has reached its limit of %d connections", most);
+}
+
+void connections_review(void) {
+    for (connection *c = connections; c != NULL; c = c->next) {
+        if (!c->refused)
+            review(c);
+        connection_wake(c); /* Its limits may have been raised. */
+    }
 }
 
 static void enforce_deadlines(connection *c, uint64_t now) {

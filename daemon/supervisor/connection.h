@@ -6,6 +6,7 @@
 #ifndef BULKHEAD_SUPERVISOR_CONNECTION_H
 #define BULKHEAD_SUPERVISOR_CONNECTION_H
 
+#include "daemon/supervisor/access.h"
 #include "daemon/supervisor/loop.h"
 #include "daemon/supervisor/request.h"
 
@@ -14,6 +15,8 @@ typedef struct {
     uint64_t id;
     array *array;
     int64_t admitted, filled; /* Bytes. Until all are filled, the rest may be someone's old data. */
+    usage *payer;             /* Or NULL. */
+    int64_t charge;
     UT_hash_handle hh;
 } handle;
 
@@ -26,6 +29,7 @@ typedef struct {
 struct connection {
     channel link;
     struct ucred peer;
+    client_standing standing;
     bool greeted;
     bool drained; /* No more bytes will be read. */
     bool refused; /* No more frames will be taken. */
@@ -63,6 +67,8 @@ void connections_wake(void); /* All that have a request to admit. */
 void connections_serve(void);
 /* Enforces deadlines. Returns whether any connection still needs the clock. */
 bool connections_tick(uint64_t now, uint64_t elapsed);
+/* Gives each the role that the settings now say. */
+void connections_review(void);
 /* While on, requests that arrive are not admitted. */
 void connections_hold(bool on);
 bool connections_drained(void); /* Whether all that came before the hold have ended. */
@@ -93,6 +99,7 @@ void transfer_forget(connection *c); /* Frees its handles and shares. */
 
 bool listener_check(void); /* Fails if the socket's path cannot be ours. */
 bool listener_open(void);
+void listener_set_mode(void); /* Opens the socket to all if anyone has a role, and else shuts it. */
 void listener_close(void);
 
 #endif

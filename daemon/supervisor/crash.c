@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "daemon/common/text.h"
+#include "daemon/supervisor/events.h"
 #include "daemon/supervisor/json.h"
 #include "daemon/supervisor/plan.h"
 
@@ -392,7 +393,8 @@ void crash_open(worker *dead, request *culprit) {
     add(c->index, "request", NULL);
     add(c->index, "caller", NULL);
     add(c->index, "kernel", NULL);
-    log_line("crash report %s is of worker %d", c->id, dead->pid);
+    event(LOG_WARNING, "crash-report", dead->pid, "crash report %s is of worker %d", c->id,
+          dead->pid);
     if (culprit == NULL || culprit->conn == NULL) {
         close_report(c);
         return;

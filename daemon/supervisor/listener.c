@@ -119,6 +119,10 @@ static int lock_directory(void) {
     return fd;
 }
 
+static mode_t mode(void) {
+    return access_names_anyone() ? 0666 : 0600;
+}
+
 static bool bind_path(void) {
     const struct sockaddr_un final = address_with(""), first = address_with("~");
     const int directory = lock_directory();
@@ -129,6 +133,7 @@ static bool bind_path(void) {
         if (listener < 0 || fchmod(listener, S_IRUSR | S_IWUSR) != 0 ||
             bind(listener, (const struct sockaddr *)&first, sizeof first) != 0 ||
             listen(listener, SOMAXCONN) != 0 || lstat(first.sun_path, &bound) != 0 ||
+            fchmodat(AT_FDCWD, first.sun_path, mode(), AT_SYMLINK_NOFOLLOW) != 0 ||
             rename(first.sun_path, final.sun_path) != 0) {
             why = strerror(errno);
             unlink(first.sun_path);
@@ -138,6 +143,17 @@ static bool bind_path(void) {
     }
     close(directory);
     return why == NULL || cannot_listen(why);
+}
+
+static bool file_is_ours(void) {
+    struct stat file;
+    return lstat(config.socket, &file) == 0 && file.st_dev == bound.st_dev &&
+           file.st_ino == bound.st_ino;
+}
+
+void listener_set_mode(void) {
+    if (file_is_ours() && fchmodat(AT_FDCWD, config.socket, mode(), AT_SYMLINK_NOFOLLOW) != 0)
+        log_line("cannot set the mode of %s: %s", config.socket, strerror(errno));
 }
 
 bool listener_open(void) {
@@ -150,11 +166,9 @@ bool listener_open(void) {
 }
 
 void listener_close(void) {
-    struct stat file;
     if (watcher.loop == NULL)
         return;
-    if (lstat(config.socket, &file) == 0 && file.st_dev == bound.st_dev &&
-        file.st_ino == bound.st_ino)
+    if (file_is_ours())
         unlink(config.socket);
     uv_close((uv_handle_t *)&watcher, NULL);
     uv_close((uv_handle_t *)&retry, NULL);

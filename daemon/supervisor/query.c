@@ -197,6 +197,8 @@ static step order_evaluation(request *r, plan *p) {
     int64_t lasting;
     if (__builtin_add_overflow(outcome.needs.created_size, waiting, &lasting))
         lasting = INT64_MAX;
+    if (waiting > 0 && !user_may_hold(r, 1, waiting))
+        return STEP_OVER;
     const step next = budget_admit(r, new_arrays, lasting, outcome.needs.scratch_size);
     if (next != STEP_ON)
         return next;
@@ -278,10 +280,27 @@ static bool report_is_sound(const request *r, const Worker__Done *done) {
     return true;
 }
 
+/* Only now is it known how much of a result must wait to be fetched. */
+static bool may_keep_result(request *r, const Bulkhead__Result *result) {
+    usage waiting = {0};
+    for (size_t i = 0; i < result->n_arrays; i++) {
+        const Bulkhead__Array *each = result->arrays[i];
+        if (each->place_case != BULKHEAD__ARRAY__PLACE_HANDLE)
+            continue;
+        const memory *held = memory_list_find(&r->created, each->handle);
+        usage_add(&waiting, 1, held != NULL ? held->size : 0);
+    }
+    /* A write has been applied, and can no longer be refused. */
+    return waiting.count == 0 || request_writes(r) ||
+           user_may_hold(r, waiting.count, waiting.bytes);
+}
+
 bool plan_finish(request *r, Worker__Done *done, const frame *from) {
     const plan *p = r->detail;
     if (!report_is_sound(r, done))
         return false;
+    if (!may_keep_result(r, done->result))
+        return true;
     for (size_t i = 0; i < done->n_changes; i++) {
         const Worker__Change *change = done->changes[i];
         array *now = NULL;

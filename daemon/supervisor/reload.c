@@ -18,6 +18,8 @@ static void on_read(uv_work_t *work, int status) {
     (void)status;
     char remark[768], text[1024];
     const bool good = config_adopt(work->data, remark, sizeof remark);
+    listener_set_mode();
+    connections_review();
     snprintf(text, sizeof text, "the old settings stay, and a restart would fail: %s", remark);
     alarm_set(ALARM_CONFIG, NULL); /* So that the same mistake is reported each time. */
     if (!good)

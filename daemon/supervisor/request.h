@@ -68,6 +68,7 @@ struct request {
     error_code stop;     /* Why it must end early, or 0. */
     uint64_t stopped_at; /* Since when. */
     error_code failure;  /* What it was answered with, or 0. */
+    int gate;            /* The last of its user's that it has passed. */
     bool answered;
     bool committed; /* Part of its write may be stored, and running it again will finish it. */
     bool uncertain; /* Its writes may have been applied. */

@@ -54,11 +54,19 @@ step budget_admit(request *r, int arrays, int64_t lasting, int64_t passing) {
 
 /* Handles. */
 
+/* A writer's upload is an array that it may store anyway, so only the budget limits that. */
+static int64_t charge_for(const connection *c, const bq_array *layout, bool result) {
+    return result || c->standing.role < ROLE_WRITER ? layout_size(layout) : 0;
+}
+
 handle *handle_new(connection *c, array *held, bool filled) {
     handle *made = must_allocate(sizeof *made);
     made->id = ++c->last_handle;
     made->array = held;
     made->admitted = made->filled = filled ? layout_size(&held->layout) : 0;
+    made->payer = c->standing.user != NULL ? &c->standing.user->handles : NULL;
+    made->charge = charge_for(c, &held->layout, filled);
+    usage_add(made->payer, 1, made->charge);
     HASH_ADD(hh, c->handles, id, sizeof made->id, made);
     return made;
 }
@@ -89,6 +97,7 @@ void handle_free(connection *c, handle *held) {
     if (held == NULL)
         return;
     HASH_DEL(c->handles, held);
+    usage_add(held->payer, -1, held->charge);
     array_drop(held->array);
     free(held);
 }
@@ -98,7 +107,15 @@ int handle_room(const connection *c) {
     return room > 0 ? room : 0;
 }
 
+/* It is asked again once the memory exists, since the user's other requests may have ended first.
+ */
+static bool may_allocate(request *r) {
+    return user_may_hold(r, 1, charge_for(r->conn, r->detail, false));
+}
+
 static step reply_with_handle(request *r, memory *held) {
+    if (!may_allocate(r))
+        return STEP_OVER;
     Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
     reply.kind_case = BULKHEAD__REPLY__KIND_HANDLE;
     reply.handle = handle_new(r->conn, array_new(r->detail, held), false)->id;
@@ -119,7 +136,7 @@ static step admit_allocate(request *r) {
                    ? STEP_WAIT
                    : request_fail(r, CODE(LIMIT), "a connection may have at most %d handles",
                                   MAX_HANDLES);
-    const step next = budget_admit(r, 1, size, 0);
+    const step next = may_allocate(r) ? budget_admit(r, 1, size, 0) : STEP_OVER;
     if (next == STEP_ON && size == 0)
         return reply_with_handle(r, NULL);
     r->job.kind_case = WORKER__JOB__KIND_CREATE;
@@ -319,11 +336,13 @@ static step receive_share(request *r) {
     else if (size > most - ledger.shared)
         request_fail(r, CODE(MEMORY), "shared buffers may take at most %" PRId64 " bytes in all",
                      most);
-    if (r->answered) {
+    if (r->answered || !user_may_pin(r, size)) {
         loop_close_fd(fd);
         return STEP_OVER;
     }
     memory *buffer = memory_new(MEMORY_BUFFER, ++last_id, fd, size);
+    buffer->payer = r->conn->standing.user != NULL ? &r->conn->standing.user->buffers : NULL;
+    usage_add(buffer->payer, 1, size);
     memory_list_add(&r->needs, buffer);
     memory_drop(buffer);
     return STEP_ON;

@@ -42,6 +42,7 @@ SuccessAction=poweroff-immediate
 FailureAction=poweroff-immediate
 [Service]
 Type=oneshot
+TimeoutStartSec=800
 ExecStart=/test/guest.sh
 StandardOutput=tty
 TTYPath=/dev/ttyS0
@@ -54,14 +55,15 @@ dpkg-deb --root-owner-group -Znone -b upgrade extra/test/upgrade.deb >/dev/null
 
 # The clients see only what the packages hold.
 for package in "${ours[@]:1}"; do dpkg-deb -x "$package" unpacked; done
-cp "$here/witness.c" unpacked/usr/share/doc/libbulkhead-dev/examples/first.c .
+cp "$here/witness.c" .
+awk '/^```/ { inside = $0 == "```c"; next } inside' "$here/../../README.md" >first.c
 read -ra flags < <(PKG_CONFIG_LIBDIR=$(echo "$PWD"/unpacked/usr/lib/*/pkgconfig) \
     pkg-config --cflags --libs bulkhead)
 for program in first witness; do cc $program.c "${flags[@]}" -o extra/test/$program; done
 
 (cat base.cpio && cd extra && find . | cpio --quiet -o -H newc -R 0:0) >initrd
-timeout 600 qemu-system-x86_64 -accel tcg -cpu max -m 1536 -nic none -display none -no-reboot \
+timeout 900 qemu-system-x86_64 -accel tcg -cpu max -m 1536 -nic none -display none -no-reboot \
     -serial stdio -kernel kernel -initrd initrd \
-    -append 'console=ttyS0 quiet panic=-1 systemd.show_status=no systemd.unit=test.service' \
+    -append 'console=ttyS0 no_timer_check quiet panic=-1 systemd.show_status=no systemd.unit=test.service' \
     </dev/null | tee console.log
 grep -q '^guest: .* PASSED' console.log

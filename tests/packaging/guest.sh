@@ -27,8 +27,8 @@ dpkg -i --force-depends bulkhead_*.deb libbulkhead0_*.deb >/tmp/log 2>&1 || fail
 same "$(systemctl is-enabled bulkhead.socket) $(show ActiveState bulkhead.socket)" "enabled active"
 same "$(show ActiveState)" inactive
 
-step "activation by the first client, a C program built against the package"
-has "$("${writer[@]}" ./first)" "IndexError: index 7 is out of bounds"
+step "activation by the first client, the C program of the README built against the package"
+same "$(timeout 30 "${writer[@]}" ./first)" "4 0"
 same "$(show ActiveState) $(stat -c %U "/proc/$(show MainPID)")" "active bulkhead"
 bulkhead status --check >/dev/null
 

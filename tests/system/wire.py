@@ -56,9 +56,11 @@ def memfd(size, seals=SEALS):
 
 class Client:
     def __init__(self, daemon, hello=True):
-        self.socket = socket.socket(socket.AF_UNIX)
+        """Takes a Daemon, a path, or a socket that is connected."""
+        self.socket = daemon if isinstance(daemon, socket.socket) else socket.socket(socket.AF_UNIX)
         self.socket.settimeout(60)
-        self.socket.connect(str(getattr(daemon, "socket", daemon)))
+        if self.socket is not daemon:
+            self.socket.connect(str(getattr(daemon, "socket", daemon)))
         self.stream = self.socket.makefile("rb")
         self.ids = itertools.count(1)
         self.early = {}
