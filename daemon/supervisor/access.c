@@ -115,13 +115,13 @@ static bool has_room(const user *u, gate at) {
 }
 
 static void enqueue(connection *c, gate at) {
-    waiter *w = &c->standing.waiters[at];
+    queuer *w = &c->standing.queuers[at];
     w->conn = c;
     DL_APPEND(c->standing.user->queues[at], w);
 }
 
 static void dequeue(connection *c, gate at) {
-    waiter *w = &c->standing.waiters[at];
+    queuer *w = &c->standing.queuers[at];
     w->conn = NULL;
     DL_DELETE(c->standing.user->queues[at], w);
 }
@@ -132,7 +132,7 @@ gate user_job_gate(const connection *c) {
 
 bool user_may_pass(connection *c, gate at) {
     const user *u = c->standing.user;
-    waiter *w = &c->standing.waiters[at];
+    queuer *w = &c->standing.queuers[at];
     if (u == NULL)
         return true;
     w->turned_back = !has_room(u, at) || (u->queues[at] != NULL && u->queues[at] != w);
@@ -169,7 +169,7 @@ static void settle(connection *c, size_t held, size_t unsent) {
     mine->held = held;
     mine->unsent = unsent;
     for (gate at = 0; at < GATES; at++) {
-        waiter *w = &mine->waiters[at];
+        queuer *w = &mine->queuers[at];
         if (w->conn != NULL && (w->passed || !w->turned_back))
             dequeue(c, at);
         if (w->conn == NULL && w->turned_back)
@@ -202,7 +202,7 @@ void user_leave(connection *c) {
     if (c->standing.user == NULL)
         return;
     for (gate at = 0; at < GATES; at++)
-        c->standing.waiters[at].turned_back = false;
+        c->standing.queuers[at].turned_back = false;
     c->standing.user->connections--;
     settle(c, 0, 0);
 }

@@ -18,11 +18,11 @@ typedef enum { ROLE_NONE, ROLE_READER, ROLE_WRITER, ROLE_OPERATOR } access_role;
  * ones need not queue behind them. */
 typedef enum { GATE_INTAKE, GATE_QUICK, GATE_LONG, GATES } gate;
 
-typedef struct waiter {
+typedef struct queuer {
     connection *conn;         /* NULL unless it is in the queue. */
     bool passed, turned_back; /* In the present turn. */
-    struct waiter *prev, *next;
-} waiter;
+    struct queuer *prev, *next;
+} queuer;
 
 /* Kept for good, so that memory may outlive the connection that is charged for it. */
 typedef struct user {
@@ -32,7 +32,7 @@ typedef struct user {
     size_t held, unsent; /* Bytes of requests and of replies. */
     int inside[GATES];   /* Requests that have passed, and not ended. */
     int quick_depth;
-    waiter *queues[GATES];
+    queuer *queues[GATES];
     UT_hash_handle hh;
 } user;
 
@@ -41,7 +41,7 @@ typedef struct {
     access_role role;
     user *user;
     size_t held, unsent; /* As the user's sums have them. */
-    waiter waiters[GATES];
+    queuer queuers[GATES];
 } client_standing;
 
 access_role access_role_of(int socket, const struct ucred *peer);
