@@ -30,7 +30,7 @@ same "$(show ActiveState)" inactive
 step "activation by the first client, the C program of the README built against the package"
 same "$(timeout 30 "${writer[@]}" ./first)" "4 0"
 same "$(show ActiveState) $(stat -c %U "/proc/$(show MainPID)")" "active bulkhead"
-bulkhead status --check >/dev/null
+bulkhead status --check --timeout 60 >/dev/null
 
 step "roles"
 bulkhead run 'table = arange(100000) * 3; left = zeros(50000, int64); right = zeros(50000, int64)'
