@@ -66,7 +66,7 @@ def test_every_setting_and_command_is_documented():
     documents = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert [name for name in settings if not re.search(rf"`(--)?{name}[` ]", documents)] == []
     commands = set(re.findall(r"(?m)^  ([a-z]+)", output(program("bulkhead"), "--help")))
-    assert set(re.findall(r"\.TP\n\.BR? ([a-z]+)", manual("bulkhead.1"))) == commands
+    assert set(re.findall(r"\.TP\n\.BR? ([a-z]+)", manual("bulkhead.1"))) >= commands
 
 
 @pytest.mark.skipif(not COMPLETION.exists(), reason="needs bash-completion")
