@@ -76,7 +76,7 @@ static int choose_team_bits(const gpu_fold *fold, int64_t lanes, int64_t units, 
 static int64_t choose_chunk(const gpu_fold *fold, int64_t lanes, int64_t units) {
     if (fold->task.begin != NULL) /* About the root of the length: ends and chunks are both few. */
         return fold->length > LONG_SEGMENT
-                   ? bk_max(256, (int64_t)1 << (gpu_bit_length(fold->length) / 2 - 1))
+                   ? bk_max(256, ((int64_t)1 << gpu_bit_length(fold->length) / 2) / 2)
                    : 0;
     const int bits = choose_team_bits(fold, lanes, GPU_FULL, fold->length / fold->run);
     const int64_t batch = (int64_t)fold->run << bits;
