@@ -86,7 +86,7 @@ static int64_t resolve_integer(bq_state *s, const bq_value *value, int axis, int
 /* Returns the number of entries, with the ellipsis, written or implied, given its axes. */
 static int read_entries(bq_state *s, const bq_shape *shape, const bq_value *index, entry *entries) {
     int count = index->kind == BQ_IS_TUPLE ? index->count : 1, ellipsis = -1, used = 0;
-    if (count >= MAX_ENTRIES)
+    if (count < 0 || count >= MAX_ENTRIES)
         bq_fail(s, BQ_INDEX_ERROR, "too many indices for array");
     for (int i = 0; i < count; i++) {
         entries[i] = classify(s, index->kind == BQ_IS_TUPLE ? &index->items[i] : index);

@@ -148,8 +148,8 @@ static bq_variable make_variable(const char *name) {
         return (bq_variable){.kind = BQ_STORED};
     const int64_t size = size_of(variable.array);
     const int step = bk_dtype_size(variable.array->dtype);
-    for (int64_t i = 0; i < size; i += step)
-        ((char *)variable.array->data)[i] = (char)((i / step + strlen(name)) % (2 + strlen(name)));
+    for (int64_t i = 0; i * step < size; i++)
+        ((char *)variable.array->data)[i * step] = (char)((i + strlen(name)) % (2 + strlen(name)));
     char *before = memcpy(keep(size), variable.array->data, size);
     originals[original_count++] = (saved){variable.array, before, keep(size)};
     variable.kind = argument ? BQ_ARGUMENT : BQ_STORED;
