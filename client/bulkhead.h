@@ -15,6 +15,10 @@
  * Threads. A connection, with its buffers, uploads and uncollected results, is for one thread at a
  * time. A collected result is tied to nothing, and may be read and freed on any thread.
  *
+ * Restarts. A connection finds the next daemon by itself, shares its buffers again and repeats its
+ * reads, within each request's deadline. A write that may have reached the last daemon is never
+ * repeated: it fails with BH_OUTCOME_UNKNOWN. A bh_upload that has been begun fails too.
+ *
  * fork. A child may free whatever it inherited without disturbing its parent. A request that it
  * makes on an inherited connection fails with BH_ERR_CONNECTION. Nothing survives exec.
  *
@@ -62,7 +66,7 @@ typedef enum {
     BH_ERR_CANCELLED = 15,
     BH_ERR_FAULTED = 16,     /* The request faulted a worker that ran nothing else. */
     BH_ERR_DAMAGED = 17,     /* An array holds part of a write, and must be replaced. */
-    BH_ERR_UNAVAILABLE = 18, /* The daemon is stopping, or the device is lost. */
+    BH_ERR_UNAVAILABLE = 18, /* The daemon restarted, or lacks its device or its disk. */
     BH_ERR_UNSUPPORTED = 19,
     BH_ERR_CONNECTION = 20, /* The daemon could not be reached, or the connection is gone. */
 } bh_status;
@@ -215,6 +219,9 @@ BH_API bh_status bh_send_drill(bh_conn *conn, bh_result **out);
 BH_API bh_status bh_send_sandbox_drill(bh_conn *conn, bh_result **out);
 BH_API bh_status bh_send_crashes(bh_conn *conn, const char *id, bh_result **out);
 
+/* So does this, once a checkpoint is on the disk. The connection's later requests wait for it. */
+BH_API bh_status bh_send_checkpoint(bh_conn *conn, bh_result **out);
+
 /* The same, waiting through any signal until the result has finished. They return its status. */
 BH_API bh_status bh_run(bh_conn *conn, const bh_query *query, bh_result **out);
 BH_API bh_status bh_run_list(bh_conn *conn, const char *name, bh_result **out);
@@ -222,6 +229,7 @@ BH_API bh_status bh_run_status(bh_conn *conn, bh_result **out);
 BH_API bh_status bh_run_drill(bh_conn *conn, bh_result **out);
 BH_API bh_status bh_run_sandbox_drill(bh_conn *conn, bh_result **out);
 BH_API bh_status bh_run_crashes(bh_conn *conn, const char *id, bh_result **out);
+BH_API bh_status bh_run_checkpoint(bh_conn *conn, bh_result **out);
 
 /* Waits for result to finish, collects it and returns its status. Returns BH_PENDING if timeout_ms
  * passes or a signal handler interrupts its sleep; the request goes on, and can be waited for
@@ -272,7 +280,7 @@ BH_API const bh_array *bh_result_array(const bh_result *result, size_t index);
  * may nest, and in one "n" is None. */
 BH_API const char *bh_result_structure(const bh_result *result);
 
-/* The JSON object that answers a status, a drill or a request for crashes. Otherwise NULL. */
+/* The JSON object of a request that answers with one, such as a status. Otherwise NULL. */
 BH_API const char *bh_result_json(const bh_result *result);
 
 BH_API bh_dtype bh_array_dtype(const bh_array *array);

@@ -47,6 +47,7 @@ bool command_status(const invocation *call);
 bool command_check(const invocation *call);
 bool command_drill(const invocation *call);
 bool command_kernel(const invocation *call);
+bool command_checkpoint(const invocation *call);
 bool command_crashes(const invocation *call);
 bool command_replay(const invocation *call);
 bool command_demo(const invocation *call);

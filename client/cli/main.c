@@ -77,6 +77,8 @@ static const struct command {
     {"drill", " [--sandbox] [--json]",
      "Fault the serving worker or the sandbox, and report the pause.", command_drill, 0, 0,
      1 << SOCKET | 1 << JSON | 1 << SANDBOX, true},
+    {"checkpoint", " [--json]", "Save the arrays in the daemon's state directory.",
+     command_checkpoint, 0, 0, 1 << SOCKET | 1 << JSON, true},
     {"crashes", " [REPORT] [--json]", "List the crash reports, or show one by its id or path.",
      command_crashes, 0, 1, 1 << SOCKET | 1 << JSON, true},
     {"replay", " REPORT [--device cpu|cuda|cuda:N]",

@@ -117,7 +117,8 @@ typedef enum {
     REQUEST_STATUS,
     REQUEST_DRILL,
     REQUEST_SANDBOX_DRILL,
-    REQUEST_CRASHES
+    REQUEST_CRASHES,
+    REQUEST_CHECKPOINT,
 } request;
 
 /* A request passes through these in order, except that it may return to CONTINUING. */

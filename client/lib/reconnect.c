@@ -1,10 +1,11 @@
 /* Carrying requests over to the next daemon, when one restarts.
  *
- * Every unfinished request goes back to the queue, in the order made, and starts again. A query that
- * the last daemon may have received is marked as resent, and the next refuses it if it writes.
+ * Every unfinished request goes back to the queue, in the order made, and starts again. A query
+ * that the last daemon may have received is marked as resent, and the next refuses it if it writes.
  *
  * Running a request again must not put it after a later one. So it fails instead if a later one has
- * finished, and its new answer is held until each later resent query has turned out to be a read. */
+ * finished, and its new answer is held until each later resent query has turned out to be a read.
+ */
 #include "client/lib/internal.h"
 
 #include <stdlib.h>
@@ -61,7 +62,7 @@ static void rewind_request(bh_result *result) {
         rewind_query(result, received);
     else if (result->kind == REQUEST_PIECE)
         fail_like(&result->failure, &result->piece.upload->failure);
-    else if (received && result->kind != REQUEST_LIST && result->kind != REQUEST_STATUS)
+    else if (received && (result->kind == REQUEST_DRILL || result->kind == REQUEST_SANDBOX_DRILL))
         fail_like(&result->failure, &conn->failure);
 }
 

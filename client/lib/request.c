@@ -194,6 +194,10 @@ bh_status bh_send_crashes(bh_conn *conn, const char *id, bh_result **out) {
     return submit(result, out);
 }
 
+bh_status bh_send_checkpoint(bh_conn *conn, bh_result **out) {
+    return submit(request_new(conn, REQUEST_CHECKPOINT, &(bh_query){0}), out);
+}
+
 static bh_status finish(bh_result *result) {
     bh_status status;
     do
@@ -234,6 +238,11 @@ bh_status bh_run_sandbox_drill(bh_conn *conn, bh_result **out) {
 
 bh_status bh_run_crashes(bh_conn *conn, const char *id, bh_result **out) {
     bh_send_crashes(conn, id, out);
+    return finish(*out);
+}
+
+bh_status bh_run_checkpoint(bh_conn *conn, bh_result **out) {
+    bh_send_checkpoint(conn, out);
     return finish(*out);
 }
 

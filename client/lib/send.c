@@ -400,6 +400,9 @@ static bool step(bh_result *result) {
         return step_drill(result);
     case REQUEST_CRASHES:
         return step_crashes(result);
+    case REQUEST_CHECKPOINT:
+        return step_plain(result, BULKHEAD__REQUEST__KIND_CHECKPOINT,
+                          &(Bulkhead__Checkpoint)BULKHEAD__CHECKPOINT__INIT);
     }
     return false;
 }

@@ -29,7 +29,7 @@ enum {
  * of row r belongs at origin + offsets[r] + sum of q[d] * stride[d], in elements. A record with no
  * rows is one row with no offsets. Storing them again is harmless, so an undo can be repeated. */
 typedef struct {
-    uint64_t array, piece;         /* Memory ids. */
+    uint64_t array, piece; /* Memory ids. */
     int64_t piece_size;
     int64_t offsets_at, values_at; /* In bytes, within the piece. */
     int64_t origin, rows;
@@ -41,8 +41,8 @@ typedef struct {
     /* The first part. These are written by the supervisor. */
     uint32_t format;
     int32_t pid;
-    uint64_t birth;            /* Of the process, which tells it from a later one with its pid. */
-    _Atomic uint64_t kept;     /* The page, and pieces up to this id, would outlive the supervisor. */
+    uint64_t birth;        /* Of the process, which tells it from a later one with its pid. */
+    _Atomic uint64_t kept; /* The page, and pieces up to this id, would outlive the supervisor. */
     _Atomic uint64_t accepted; /* The writes of jobs up to this sequence must never be undone. */
 
     /* And these by the worker. The position is the latest ordinary job's sequence, above the count

@@ -11,7 +11,8 @@ extern const request_kind checkpoint_kind;
 /* Finds the last checkpoint, before the loop runs. Returns false, having logged why, if the daemon
  * must not start. */
 bool checkpoint_open(void);
-/* Publishes its arrays, if there is one. The epoch is 0 unless they hold every acknowledged write. */
+/* Publishes its arrays, if there is one. The epoch is 0 unless they hold every acknowledged write.
+ */
 void checkpoint_restore(void (*restored)(bool ok, uint64_t epoch));
 void checkpoint_begin(void); /* The catalog is whole, so checkpoints may be taken. */
 /* Ends a restore, or takes the last checkpoint. It may call back at once. */

@@ -3,10 +3,10 @@
 #include <unistd.h>
 
 #include "daemon/supervisor/connection.h"
-#include "daemon/supervisor/keep.h"
-#include "daemon/supervisor/persistence.h"
 #include "daemon/supervisor/events.h"
 #include "daemon/supervisor/json.h"
+#include "daemon/supervisor/keep.h"
+#include "daemon/supervisor/persistence.h"
 #include "daemon/supervisor/pool.h"
 #include "daemon/supervisor/status.h"
 

@@ -15,7 +15,13 @@ void event(int priority, const char *kind, pid_t worker_pid, const char *format,
 json_object *events_describe(void); /* A list of the latest, oldest first. The caller frees it. */
 
 /* The alarms that nothing else keeps the state of. */
-typedef enum { ALARM_CONFIG, ALARM_METRICS, ALARM_RESTORE, ALARM_CHECKPOINT, ALARM_COUNT } alarm_kind;
+typedef enum {
+    ALARM_CONFIG,
+    ALARM_METRICS,
+    ALARM_RESTORE,
+    ALARM_CHECKPOINT,
+    ALARM_COUNT
+} alarm_kind;
 
 /* Copies the text. NULL ends the alarm. A new text is also an event. */
 void alarm_set(alarm_kind kind, const char *text);

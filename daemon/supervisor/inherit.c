@@ -165,7 +165,8 @@ static bool publish_names(void) {
         const int64_t size = layout_size(&known->layout);
         memory *held = size > 0 ? adopt(known->id, MEMORY_ARRAY, size) : NULL;
         if (held == NULL && size > 0 && !known->damaged) {
-            event(LOG_ERR, "damage", 0, "array '%s' is damaged: the descriptor store has lost it", known->name);
+            event(LOG_ERR, "damage", 0, "array '%s' is damaged: the descriptor store has lost it",
+                  known->name);
             known->damaged = true;
             whole = false;
         }
@@ -207,11 +208,13 @@ bool inherit_open(uint64_t *epoch) {
     if (why == NULL && names != NULL)
         why = choose_device();
     if (why != NULL) {
-        log_line("cannot take over the descriptor store: %s. Stopping the service empties it.", why);
+        log_line("cannot take over the descriptor store: %s. Stopping the service empties it.",
+                 why);
         return false;
     }
     if (old_epoch != 0) {
-        event(LOG_NOTICE, "takeover", 0, "taking over %u arrays on %s", HASH_COUNT(names), old_device);
+        event(LOG_NOTICE, "takeover", 0, "taking over %u arrays on %s", HASH_COUNT(names),
+              old_device);
         *epoch = publish_names() ? old_epoch : epoch_new();
     }
     return true;
@@ -379,7 +382,8 @@ static void on_timer(uv_timer_t *watcher) {
         return;
     }
     const bool committed = page_committed(settling->page);
-    event(LOG_NOTICE, "takeover", settling->page->pid, "%s a write of worker %d", committed ? "finishing" : "undoing", settling->page->pid);
+    event(LOG_NOTICE, "takeover", settling->page->pid, "%s a write of worker %d",
+          committed ? "finishing" : "undoing", settling->page->pid);
     if (committed)
         run_again(settling);
     else

@@ -69,7 +69,8 @@ bool keep_open(void (*take)(uint64_t id, int fd)) {
     const int room = capacity > 2 * OTHER_FDS ? capacity - OTHER_FDS : capacity / 2;
     if (capacity > 0 && room < config.max_arrays) {
         config.max_arrays = room;
-        log_line("the descriptor store holds only %d files, which allows %d arrays", capacity, room);
+        log_line("the descriptor store holds only %d files, which allows %d arrays", capacity,
+                 room);
     }
     return on = capacity > 0;
 }

@@ -12,8 +12,8 @@
 #include "daemon/supervisor/connection.h"
 #include "daemon/supervisor/crash.h"
 #include "daemon/supervisor/events.h"
-#include "daemon/supervisor/pool.h"
 #include "daemon/supervisor/persistence.h"
+#include "daemon/supervisor/pool.h"
 #include "daemon/supervisor/publish.h"
 #include "daemon/supervisor/reload.h"
 
@@ -109,6 +109,7 @@ int main(int argc, char **argv) {
     static const int stopping_signals[] = {SIGTERM, SIGINT};
     fill_standard_fds();
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* A limit on the size of files is one more kind of full disk. */
     config_read(argc, argv);
     if (!listener_check() || !persistence_open())
         return EXIT_FAILURE;

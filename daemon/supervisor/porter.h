@@ -15,7 +15,7 @@ void porter_abort(void); /* Fails its jobs from now on. */
 
 /* In the porter's. */
 void porter_call(void (*function)(void *argument), void *argument);
-uint8_t *porter_buffer(void); /* PORTER_LOAD bytes. */
+uint8_t *porter_buffer(void);                     /* PORTER_LOAD bytes. */
 bool porter_create(item *to, char why[WHY_SIZE]); /* Gives it an array, not yet filled. */
 /* Between the array and the start of the buffer. */
 bool porter_copy(const item *of, int64_t offset, int64_t size, bool inward, char why[WHY_SIZE]);

@@ -90,8 +90,7 @@ static const binding *find_damaged(const plan *p) {
 }
 
 step plan_fail_damaged(request *r, const binding *bound) {
-    return request_fail(r, CODE(DAMAGED),
-                        "array '%s' %s; replace it or delete it",
+    return request_fail(r, CODE(DAMAGED), "array '%s' %s; replace it or delete it",
                         bound->entry != NULL ? bound->entry->name : "",
                         bound->array->memory->fd >= 0
                             ? "holds part of a write that could not be undone"

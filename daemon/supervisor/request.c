@@ -124,8 +124,8 @@ step request_fail_stopped(request *r) {
 void request_stop(request *r, error_code code) {
     if (r->committed) {
         /* It goes on regardless, but its client need not wait for a worker that may never come. */
-        if (code == CODE(TIMEOUT) && pool_count(WORKER_SERVING) == 0) {
-            r->stop = code;
+        if (clock_now() >= r->deadline && pool_count(WORKER_SERVING) == 0) {
+            r->stop = CODE(TIMEOUT);
             request_fail_stopped(r);
         }
         return;

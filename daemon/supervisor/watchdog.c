@@ -66,8 +66,8 @@ static bool watch(worker *w, uint64_t now, uint64_t elapsed) {
         return w->state == WORKER_DYING;
 
     w->stopped_ns = (signalled || w->stopped_ns > 0) && is_stopped(w) ? w->stopped_ns + elapsed : 0;
-    const bool owes =
-        (w->jobs != NULL && w->jobs->prev->deferred == NULL) || w->state < WORKER_SPARE || frame_unsent(&w->link.writer) > 0;
+    const bool owes = (w->jobs != NULL && w->jobs->prev->deferred == NULL) ||
+                      w->state < WORKER_SPARE || frame_unsent(&w->link.writer) > 0;
     const uint64_t progress = progress_of(w);
     w->stalled_ns = owes && progress == w->progress ? w->stalled_ns + elapsed : 0;
     w->progress = progress;

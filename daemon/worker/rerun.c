@@ -1,6 +1,7 @@
 /* Leaving a committed write on the page, for a supervisor that never saw its request.
  *
- * That one may be of a later release, so the job is turned back into the public protocol's Query. */
+ * That one may be of a later release, so the job is turned back into the public protocol's Query.
+ */
 #include "daemon/common/parses.h"
 #include "daemon/worker/worker.h"
 
@@ -77,7 +78,8 @@ bool rerun_save(job *work) {
         const Worker__Variable *variable = order->variables[order->meanings[i]];
         if (variable->kind == BQ_STORED && variable->writable)
             self.page->target = variable->memory;
-        if (variable->kind == BQ_STORED && strcmp(variable->stored_name, parsed->names[i].text) == 0)
+        if (variable->kind == BQ_STORED &&
+            strcmp(variable->stored_name, parsed->names[i].text) == 0)
             continue;
         Bulkhead__Argument *argument = arguments[query.n_arguments++] = &described[i].argument;
         bulkhead__argument__init(argument);

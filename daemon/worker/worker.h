@@ -141,8 +141,9 @@ bool journal_commit(job *work);
 bool journal_undo(job *work, const void *records, size_t count);
 /* Undoes the writes of this worker's own job. */
 void journal_roll_back(const job *work);
-/* For a job that changes names, once its Done has been sent. Its records must stay on the page until
- * the supervisor has made those changes, or a death between the two would leave half of it. */
+/* For a job that changes names, once its Done has been sent. Its records must stay on the page
+ * until the supervisor has made those changes, or a death between the two would leave half of it.
+ */
 void journal_await_acceptance(const job *work);
 /* Frees what the job's records took. Call it once its Done has been sent. */
 void journal_release(void);

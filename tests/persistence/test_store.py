@@ -32,7 +32,9 @@ def await_store(service, arrays):
 def test_a_killed_or_restarted_supervisor_loses_nothing(service):
     large = np.arange(1 << 20, dtype=np.float64)
     with Client(service) as db:
-        db.query("a = arange(6); b = zeros((0, 3)); gone = ones(2); old = ones(3); large = x", x=large)
+        db.query(
+            "a = arange(6); b = zeros((0, 3)); gone = ones(2); old = ones(3); large = x", x=large
+        )
         db.query("y = x", x=np.float32(1.5), y=Stored("naïve/name"))
         db.query("new = old; del old; del gone; a[1] = 9")
         db.query("a[2:] += 10")

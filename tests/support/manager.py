@@ -22,13 +22,15 @@ class Manager:
     Like systemd, it passes stored fds in no particular order, closes those that it has no room for
     without a word, and reads what a daemon sent before it starts the next. Unlike systemd, it
     leaves old workers for the next daemon to wait for. With a capacity of 0 there is no store.
+    Unless named, the state directory is left to the daemon's default.
     """
 
-    def __init__(self, *flags, device=DEVICE, capacity=4096, env=None, executable=None):
+    def __init__(self, *flags, device=DEVICE, capacity=4096, env=None, executable=None, named=True):
         self.directory = Path(tempfile.mkdtemp(prefix="bulkhead-test-"))
         self.socket = self.directory / "socket"
         self.state_dir = self.directory / "state"
         self.flags = ["--device", device, *map(str, flags)]
+        self.flags += ["--state-dir", str(self.state_dir)] if named else []
         self.executable = executable or program("bulkheadd")
         self.capacity = capacity
         self.env = {"NOTIFY_SOCKET": str(self.directory / "notify"), "FDSTORE": str(capacity)}
@@ -106,10 +108,17 @@ class Manager:
         names = ":".join(name for name, _ in passed)
         env = os.environ | self.env | {"LISTEN_FDS": str(len(passed)), "LISTEN_FDNAMES": names}
         command = ["/bin/sh", "-c", 'LISTEN_PID=$$ exec "$@"', "sh", str(self.executable)]
-        command += ["--state-dir", str(self.state_dir), *self.flags]
+        command += self.flags
         self.pid = os.posix_spawn(command[0], command, env, file_actions=actions, setpgroup=0)
         for fd in above:
             os.close(fd)
+
+    @property
+    def is_ready(self):
+        return self._ready.is_set()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
 
     def has_ended(self):
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
@@ -134,9 +143,12 @@ class Manager:
 
     def terminate(self, expect=0):
         """The first half of a restart."""
-        os.kill(self.pid, signal.SIGTERM)
+        self.send_signal(signal.SIGTERM)
         status = self.reap()
         assert status == expect, f"bulkheadd exited with {status}:\n{self.log[-8000:]}"
+
+    def lose(self, name):
+        os.close(self.store.pop(name))
 
     def empty_store(self):
         """As a stop or a reboot does."""

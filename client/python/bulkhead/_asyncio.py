@@ -133,6 +133,10 @@ class AsyncConnection(Options):
         """As Connection.drill."""
         return dict(json.loads(await self._link.run(_native.DRILL, (sandbox,))))
 
+    async def checkpoint(self) -> dict[str, Any]:
+        """As Connection.checkpoint. This connection's later requests wait for it."""
+        return dict(json.loads(await self._link.run(_native.CHECKPOINT, ())))
+
     async def crashes(self) -> builtins.list[dict[str, Any]]:
         """As Connection.crashes."""
         return builtins.list(json.loads(await self._link.run(_native.CRASHES, (None,)))["reports"])

@@ -100,6 +100,10 @@ class Connection(Options):
         """Faults the serving worker or the sandbox, and returns once another has replaced it."""
         return dict(json.loads(self._pool.run(_native.DRILL, (sandbox,))))
 
+    def checkpoint(self) -> dict[str, Any]:
+        """Saves every array in the daemon's state directory, and says what that took."""
+        return dict(json.loads(self._pool.run(_native.CHECKPOINT, ())))
+
     def crashes(self) -> builtins.list[dict[str, Any]]:
         """The id, time, request and error of each crash report, the newest first."""
         return builtins.list(json.loads(self._pool.run(_native.CRASHES, (None,)))["reports"])

@@ -8,6 +8,7 @@ LIST: int  # (a name or None,): a list of (name, dtype, shape, damaged)
 STATUS: int  # (): JSON
 DRILL: int  # (whether of the sandbox,): JSON
 KERNEL: int  # (source, entry, arguments, grid, block, shared bytes, timeout): the result
+CHECKPOINT: int  # (): JSON
 CRASHES: int  # (an id or None,): JSON
 
 Ticket = NewType("Ticket", object)

@@ -103,6 +103,12 @@ static bool send_kernel(call *self, PyObject *request) {
     return bound;
 }
 
+static bool send_checkpoint(call *self, PyObject *unused) {
+    (void)unused;
+    bh_send_checkpoint(self->channel->conn, &self->result);
+    return true;
+}
+
 static bool send_crashes(call *self, PyObject *request) {
     const char *id;
     if (!PyArg_ParseTuple(request, "z", &id))
@@ -140,9 +146,10 @@ static const struct {
     bool (*send)(call *self, PyObject *request);
     PyObject *(*value)(bh_result *result);
 } verbs[] = {
-    {"QUERY", send_query, query_value},   {"LIST", send_list, listing_value},
-    {"STATUS", send_status, json_value},  {"DRILL", send_drill, json_value},
-    {"KERNEL", send_kernel, query_value}, {"CRASHES", send_crashes, json_value},
+    {"QUERY", send_query, query_value},          {"LIST", send_list, listing_value},
+    {"STATUS", send_status, json_value},         {"DRILL", send_drill, json_value},
+    {"KERNEL", send_kernel, query_value},        {"CRASHES", send_crashes, json_value},
+    {"CHECKPOINT", send_checkpoint, json_value},
 };
 enum { VERB_COUNT = sizeof verbs / sizeof verbs[0] };
 
