@@ -107,6 +107,12 @@ void checkpoint_restore(void (*restored)(bool ok, uint64_t epoch)) {
         restored(true, saved_epoch);
         return;
     }
+    if (shelf.last.count > (size_t)config.max_arrays) {
+        log_line("cannot restore %s: it has %zu arrays, and the limit is %d", shelf.path,
+                 shelf.last.count, config.max_arrays);
+        restored(false, 0);
+        return;
+    }
     on_restored = restored;
     run.began = clock_now();
     state = RESTORING;

@@ -103,7 +103,7 @@ class Account:
             self.db.query(self.text, n=self.count + 1, **self.names)
             self.count += 1
         except bulkhead.UnavailableError as error:
-            assert error.outcome == "unknown"  # noqa: PT017
+            assert error.outcome == "unknown"
             self.unknown += 1
             now = self.read()
             assert now - self.count in (0, 1)

@@ -83,7 +83,7 @@ def test_a_death_at_each_step_of_a_write(service, fate, text):
 
 
 def tear(service, fate, db, text, task, **arguments):
-    """Has the worker die half-way through a task, unseen. Returns False if there is no such task."""
+    """Has the worker die half-way through a task, unseen. False if there is no such task."""
     (worker,) = db.pids()
     suspend(worker)
     dispatched = db.counter("dispatched")

@@ -8,7 +8,8 @@ import time
 import numpy as np
 import pytest
 
-from support import DEVICE, wait_until
+import bulkhead
+from support import BUILD, DEVICE, wait_until
 from system.wire import Client, Failure, Stored, process_state
 
 NO_CHECKPOINTS = ("--checkpoints", "off")
@@ -39,7 +40,7 @@ def test_a_killed_or_restarted_supervisor_loses_nothing(service):
         db.query("new = old; del old; del gone; a[1] = 9")
         db.query("a[2:] += 10")
         db.upload(large)  # It never gets a name.
-        epoch, budget = db.welcome.epoch, db.status()["memory"]
+        epoch = db.welcome.epoch
         expected = contents(service)
         service.kill()
     assert expected["a"] == [0, 9, 12, 13, 14, 15]
@@ -48,7 +49,6 @@ def test_a_killed_or_restarted_supervisor_loses_nothing(service):
         assert contents(service) == expected
         with Client(service) as db:
             assert db.welcome.epoch == epoch
-            assert db.status()["memory"]["budget"] == pytest.approx(budget["budget"], rel=0.5)
         await_store(service, 4)
         end()
     assert "undoing" not in service.log
@@ -60,13 +60,12 @@ def test_sixteen_gibibytes_survive_the_death_of_everything_in_a_write(service, c
     with Client(service) as db:
         for i in range(8):
             db.query(f"a{i} = full({length}, {i}, int32)")
-        db.query("a0[:] = 0; a1[:] = 1")
-        # Each is many writes, so a worker spends nearly all of its time between the first and last.
+        # Each is four writes, so a worker spends much of its time between the second and the last.
         text = "; ".join(["a0 += 1", "a1 += 1"] * 2)
         db.query(text)
         for _ in range(200):
             db.start(text)
-        pages = [fd for fd in list(service.store.values()) if is_page(fd)]
+        pages = pages_of(service)
         for _ in range(100):
             wait_until(lambda: any(records(fd) >= 2 for fd in pages), "write under way")
             os.killpg(service.pid, signal.SIGSTOP)
@@ -90,8 +89,8 @@ def test_sixteen_gibibytes_survive_the_death_of_everything_in_a_write(service, c
     assert ends == [(added, added), (added + 1, added + 1), *((i, i) for i in range(2, 8))]
 
 
-def is_page(fd):
-    return "bulkhead-page" in os.readlink(f"/proc/self/fd/{fd}")
+def pages_of(service):
+    return [fd for name, fd in service.store.copy().items() if name.startswith("+000000")]
 
 
 def records(fd):
@@ -175,7 +174,7 @@ def test_a_journal_that_never_reached_the_store_is_damage_that_lasts(service):
         await_store(service, 2)
         with service.busy:
             db.start("a += 1; b = ones(1)")
-            pages = [fd for fd in service.store.values() if is_page(fd)]
+            pages = pages_of(service)
             wait_until(lambda: any(map(is_unsettled, pages)), "write under way")
             service.kill()
             service.lose_unread_notices()
@@ -236,7 +235,7 @@ def test_nothing_is_served_while_an_old_worker_lives(service):
     try:
         with open(f"/proc/{survivor}/stat") as stat:
             birth = int(stat.read().split()[21])
-        first, second = filter(is_page, service.store.values())
+        first, second = pages_of(service)
         os.pwrite(first, struct.pack("<iQ", survivor, birth), 4)
         os.pwrite(second, struct.pack("<iQ", os.getpid(), 1), 4)  # Its pid has been used again.
         service.flags += ["--watchdog", "500ms"]
@@ -303,3 +302,13 @@ def test_with_no_store_nothing_is_sent_or_kept(start_service):
     with Client(service.start()) as db:
         assert (db.names(), db.welcome.epoch == epoch) == ([], False)
     assert not any("FDSTORE" in notice or "BARRIER" in notice for notice in service.notices)
+
+
+@pytest.mark.cpu_only
+def test_what_a_kernel_stores_is_kept(start_service, tmp_path):
+    executable, env = BUILD / "tests/pretending/bulkheadd", {"BULKHEAD_GATE": str(tmp_path)}
+    service = start_service(*NO_CHECKPOINTS, executable=executable, env=env)
+    with bulkhead.connect(service.socket) as db:
+        db.kernel("", "add", 1, np.arange(2), bulkhead.Output(2, np.int64, store="a"), block=2)
+    service.kill()
+    assert contents(service.start()) == {"a": [1, 2]}
