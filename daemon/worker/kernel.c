@@ -101,14 +101,15 @@ static bool pass(call *state, int index) {
         return true; /* A null pointer, so that any use of it faults. */
 
     mapping *memory = NULL;
-    if (wire->memory != 0 && (memory = mapping_find(work, wire->memory)) == NULL)
-        return false;
     if (wire->output) {
         if ((memory = make(state, index)) != NULL)
             parameter->value.address = memory->device.writable;
         return memory != NULL;
     }
-    if (wire->kind == BQ_ARGUMENT) {
+    const bool was_sent = wire->kind == BQ_ARGUMENT;
+    if ((!was_sent || wire->memory != 0) && (memory = mapping_find(work, wire->memory)) == NULL)
+        return false;
+    if (was_sent) {
         const uint8_t *sent = memory != NULL ? memory->host : work->frame->payload;
         if (wire->is_scalar) {
             memcpy(parameter->value.element, sent + wire->offset, size);
@@ -185,7 +186,7 @@ static bool put_in_payload(call *state, int index, Bulkhead__Array *array, int64
     array->place_case = BULKHEAD__ARRAY__PLACE_PAYLOAD_OFFSET;
     array->payload_offset = (uint64_t)offset;
     *used = offset + size;
-    if (size > 0)
+    if (state->made[index] != NULL)
         job_copy(state->work, self.main.out.address + offset, state->made[index]->device.writable,
                  size);
     return true;

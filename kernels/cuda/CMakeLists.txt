@@ -1,6 +1,9 @@
 find_package(Threads REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
+# CMake links NVRTC's users with the driver, which it does not need and a machine may not have.
+set_target_properties(CUDA::nvrtc PROPERTIES INTERFACE_LINK_LIBRARIES "")
+
 # From a program to a cubin. It needs no GPU, so it is tested everywhere.
 add_library(kernels-compiler STATIC cache.c compile.c generate.c signature.c source.c)
 # By its path, since the target CUDA::nvrtc would also link the driver.

@@ -37,6 +37,11 @@ static void wait_at_gate(void) {
         usleep(1000);
 }
 
+__attribute__((no_sanitize("address", "undefined"))) static void store(volatile int64_t *to,
+                                                                       int64_t index) {
+    to[index] = 1; /* NOLINT(clang-analyzer-core.NullDereference): it is meant to fault. */
+}
+
 static int64_t integer(const bk_parameter *parameter) {
     int64_t value;
     memcpy(&value, parameter->value.element, sizeof value);
@@ -58,7 +63,7 @@ bk_status __wrap_bk_launch(bk_device *device, const bk_code *code, const bk_shap
                     ((int64_t *)parameters[p].value.address)[i] + integer(&parameters[0]);
     } else if (strcmp(code->symbol, "store") == 0) {
         /* (array, index, anything...) */
-        ((volatile int64_t *)first)[integer(&parameters[1])] = 1; /* NOLINT: it is to fault. */
+        store(first, integer(&parameters[1]));
     } else if (strcmp(code->symbol, "echo") == 0 && first != NULL) {
         /* (out, scalars...): 16 bytes for each, and then the launch's shape. */
         for (int p = 1; p < count; p++, first += 2)
