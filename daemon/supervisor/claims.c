@@ -95,13 +95,11 @@ void claims_open(void) {
 }
 
 void claims_review(void) {
-    plan *each, *next;
-    DL_FOREACH_SAFE(parked, each, next) {
-        if (must_park(each))
-            continue;
-        DL_DELETE(parked, each);
-        each->is_parked = false;
-        claim_all(each);
+    plan *each = parked;
+    parked = NULL;
+    for (plan *next; each != NULL; each = next) {
+        next = each->next;
+        claims_make(each, each->who);
         if (--each->who->waiting == 0)
             each->who->granted(each->who);
     }
