@@ -284,7 +284,8 @@ def test_a_sandbox_that_cannot_start_fails_its_requests_alone(start_daemon, tmp_
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can connect as another user")
-def test_only_an_operator_sends_kernels_drills_and_reads_reports(daemon):
+def test_only_an_operator_sends_kernels_drills_and_reads_reports(pretending):
+    daemon = pretending("--writers", "65534")
     daemon.directory.chmod(0o711)
     daemon.socket.chmod(0o666)
     os.seteuid(65534)
@@ -295,6 +296,6 @@ def test_only_an_operator_sends_kernels_drills_and_reads_reports(daemon):
     with client:
         kernel = pb.Kernel(entry=b"add", grid=[1], block=[1])
         for kind in [{"kernel": kernel}, {"drill": pb.Drill()}, {"crashes": pb.Crashes()}]:
-            with pytest.raises(Failure, match="PermissionError: only an operator"):
+            with pytest.raises(Failure, match=r"PermissionError: .*operator"):
                 client.call(**kind)
         assert client.counter("dispatched") == 0
