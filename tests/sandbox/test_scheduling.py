@@ -35,11 +35,26 @@ def mappings(pid, name):
 
 
 def received(db, action):
-    """Starts a request, and returns its future once the daemon has it."""
+    """Starts a kernel, and returns its future once the daemon has it."""
     before = db.status()["counters"]["requests"]
     future = action()
     wait_until(lambda: db.status()["counters"]["requests"] > before, "request")
     return future
+
+
+@pytest.fixture
+def write(daemon, meanwhile):
+    """The same for a statement. The package would first share a buffer, which is a request too."""
+
+    def start(text):
+        client = Client(daemon)
+        request = client.start(text)
+        client.status()
+        future = meanwhile(client.finish, request)
+        future.add_done_callback(lambda _: client.close())
+        return future
+
+    return start
 
 
 def test_the_cpu_has_no_kernels_but_its_sandbox_can_be_drilled(start_daemon):
@@ -167,14 +182,11 @@ def test_what_a_kernel_prints_stays_out_of_the_log(db, daemon):
     assert "another" not in daemon.log
 
 
-def test_reads_pass_a_kernel_and_the_writers_behind_it(db, gate, meanwhile):
+def test_reads_pass_a_kernel_and_the_writers_behind_it(db, gate, meanwhile, write):
     db["x"], db["y"], db["z"] = X, X, X
     running = meanwhile(db.kernel, "", "slow_add", 100, db["x"], out("y"), block=8)
     gate.await_kernel()
-    writers = [
-        received(db, lambda text=text: meanwhile(db.query, text))
-        for text in ["x += 1; z += 1", "y += 1"]
-    ]
+    writers = [write("x += 1; z += 1"), write("y += 1")]
     soon = db.options(timeout=5)
     assert [array.tolist() for array in soon.query("x, y, z")] == [list(X)] * 3
     soon.query("z *= 2")
@@ -185,7 +197,7 @@ def test_reads_pass_a_kernel_and_the_writers_behind_it(db, gate, meanwhile):
     assert np.array_equal(db.query("x, y, z"), [X + 1, X + 101, 2 * X + 1])
 
 
-def test_kernels_and_writers_take_their_turns_in_order(db, gate, meanwhile):
+def test_kernels_and_writers_take_their_turns_in_order(db, gate, meanwhile, write):
     db["x"] = X
 
     def add(entry, k):
@@ -194,7 +206,7 @@ def test_kernels_and_writers_take_their_turns_in_order(db, gate, meanwhile):
     futures = [add("slow_add", 1)]
     gate.await_kernel()
     futures.append(received(db, lambda: add("add", 10)))
-    futures.append(received(db, lambda: meanwhile(db.query, "x *= 2")))
+    futures.append(write("x *= 2"))
     futures.append(received(db, lambda: add("add", 100)))
     with pytest.raises(bulkhead.TimeoutError):
         db.options(timeout=0.05).query("x[0] = -1")
