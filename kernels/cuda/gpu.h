@@ -20,6 +20,7 @@ typedef struct gpu_tiers gpu_tiers;
 /* Pinned, and at the same address for kernels. */
 typedef struct {
     gpu_signals signals;
+    uint32_t disordered; /* What a scatter found of its keys. */
     int64_t probe[BK_PROBE_POINTS];
 } gpu_page;
 

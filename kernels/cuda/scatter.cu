@@ -16,6 +16,7 @@ constexpr int LONG_RUN = 128; /* Shorter ones are exactly a serial loop, even fo
 
 constexpr int LONGEST_STRETCH = 16 * GPU_BLOCK;
 constexpr int IN_FLIGHT = 4, ONE_PASS_BITS = 8;
+constexpr int64_t MANY_ROWS = 1 << 20; /* Worth a wait to learn that they are in order. */
 constexpr int64_t CACHED_BYTES = 32 << 20;
 
 struct Scatter {
@@ -30,7 +31,8 @@ struct Scatter {
     /* merged[l] has a row for each FAN^l rows, valid if they share a key. Level 0 is the values. */
     int levels, level;
     bk_cell *merged[MOST_LEVELS + 1];
-    int stretch; /* Elements for each block of fold_runs. */
+    uint32_t *disordered; /* Unless NULL, make_keys sets it if the keys need sorting. */
+    int stretch;          /* Elements for each block of fold_runs. */
 
     GPU_INLINE uint64_t word(const void *words, int64_t i) const {
         return wide ? static_cast<const uint64_t *>(words)[i]
@@ -108,6 +110,19 @@ GPU_KERNEL(make_keys, Scatter s) {
         s.set_word(s.keys, at[u], keys[u]);
         s.set_word(s.payloads, at[u], payloads[u]);
     }
+    if (s.disordered == nullptr)
+        return;
+    uint64_t next[IN_FLIGHT];
+    bool descends = false;
+    GPU_EACH(u, IN_FLIGHT) {
+        at[u] = lesser(at[u] + 1, s.rows.rows - 1);
+    }
+    s.rows.read(at, next);
+    GPU_EACH(u, IN_FLIGHT) {
+        descends |= next[u] < keys[u];
+    }
+    if (__syncthreads_or(descends) && threadIdx.x == 0)
+        *s.disordered = 1;
 }
 
 GPU_KERNEL(store_last, Scatter s) {
@@ -221,6 +236,27 @@ bk_status launch(bk_device *device, void (*kernel)(Scatter), int64_t threads, co
                       bk_divide_up(threads, GPU_BLOCK), &s);
 }
 
+/* Also says whether the keys are known to ascend already. flag is a word of scratch. */
+bk_status list_keys(bk_device *device, Scatter s, uint32_t *flag, bool *ascending) {
+    const int64_t threads = bk_divide_up(s.rows.rows, IN_FLIGHT);
+    *ascending = false;
+    if (s.rows.rows < MANY_ROWS)
+        return launch(device, make_keys, threads, s);
+    s.disordered = flag;
+    uint32_t *seen = &device->page->disordered;
+    bk_status status =
+        gpu_check(device, cudaMemsetAsync(flag, 0, sizeof *flag, device->stream), "clear a flag");
+    if (status == BK_OK)
+        status = launch(device, make_keys, threads, s);
+    const bk_copy copy = {seen, flag, sizeof *flag};
+    if (status == BK_OK)
+        status = gpu_copy(device, &copy);
+    if (status == BK_OK)
+        status = gpu_drain(device);
+    *ascending = *seen == 0;
+    return status;
+}
+
 int64_t aligned(int64_t size) {
     return bk_divide_up(size, 256) * 256;
 }
@@ -267,8 +303,9 @@ bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
 
     s.keys = keys[0];
     s.payloads = payloads[0];
-    status = launch(device, make_keys, bk_divide_up(rows, IN_FLIGHT), s);
-    if (status == BK_OK)
+    bool ascending;
+    status = list_keys(device, s, static_cast<uint32_t *>(keys[1]), &ascending);
+    if (status == BK_OK && !ascending)
         status = gpu_sort(device, next, &workspace, keys, payloads, rows, low, high, s.wide);
     s.keys = keys[0];
     s.payloads = payloads[0];

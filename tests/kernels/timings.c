@@ -97,6 +97,11 @@ static void time_gathers(void) {
     bk_program p = gather((bk_program){.rank = 1, .shape = {n / 4}}, list, 1, 0);
     report("x[i], n/4", map_task(&p, (bk_operand){y, BK_FLOAT32, {1}}));
 
+    p.value = --p.step_count - 1;
+    bk_task check = {.kind = BK_REDUCE,
+                     .reduce = {&p, .op = BK_MIN_I, .dtype = BK_INT64, .output = out}};
+    report("checking i", check);
+
     const int64_t rows = n / ROW, bags = rows / BAG;
     fill_random(ids, BK_INT64, rows, rows);
     p = gather((bk_program){.rank = 2, .shape = {rows, ROW}}, list, ROW, 1);
