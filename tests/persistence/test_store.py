@@ -66,11 +66,15 @@ def test_sixteen_gibibytes_survive_the_death_of_everything_in_a_write(service, c
         for _ in range(200):
             db.start(text)
         pages = pages_of(service)
+
+        def half_done():
+            return any(is_unsettled(fd) and records(fd) >= 2 for fd in pages)
+
         for _ in range(100):
-            wait_until(lambda: any(records(fd) >= 2 for fd in pages), "write under way")
+            wait_until(half_done, "write under way")
             os.killpg(service.pid, signal.SIGSTOP)
             time.sleep(0.005)
-            if any(is_unsettled(fd) and records(fd) >= 2 for fd in pages):
+            if half_done():
                 break
             os.killpg(service.pid, signal.SIGCONT)
         began = time.monotonic()
