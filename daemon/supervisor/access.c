@@ -143,6 +143,8 @@ bool user_may_pass(connection *c, gate at) {
 }
 
 void user_passed(request *r, gate at) {
+    if (r->claimant.parked) /* It would hold up its user's reads. */
+        return;
     r->gate = at;
     if (r->conn->standing.user != NULL)
         r->conn->standing.user->inside[at]++;

@@ -57,7 +57,7 @@ static void claim_all(plan *p) {
 
 void claims_make(plan *p, claimant *who) {
     p->who = who;
-    p->is_parked = must_park(p);
+    p->is_parked = who->parked = must_park(p);
     if (p->is_parked) {
         who->waiting++;
         DL_APPEND(parked, p);

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 import bulkhead
 from support import program, wait_until
 from system import bulkhead_pb2 as pb
+from system.test_access import WRITER, Site
 from system.wire import Client, Failure
 
 cpu_only = pytest.mark.cpu_only
@@ -179,6 +181,29 @@ def test_a_slow_disk_holds_up_only_the_writers_of_arrays_not_yet_copied(start_se
         operator.wait(checkpoint)
         writer.finish(held)
     assert on_disk(service) == {"same": [0], "changed": [1], "other": [0]}
+
+
+@cpu_only
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become other users")
+def test_waiting_writers_do_not_use_up_their_users_turns(start_daemon, fate, tmp_path):
+    def start(*flags):
+        return start_daemon(*flags, "--checkpoints", "on", **fate.keywords)
+
+    with contextlib.ExitStack() as stack:
+        site = Site(start, tmp_path / "config", stack)
+        site.start()
+        reader, *writers = site.clients(6, WRITER)
+        fate.order("STALL", 0)
+        stack.callback(fate.lift)
+        site.root.send(checkpoint=pb.Checkpoint())
+        wait_until(lambda: fate.carried_out, "stalled disk")
+        held = [writer.start("a += 1") for writer in writers]
+        wait_until(lambda: reader.counter("requests") == 7, "the writes' arrival")
+        assert reader.query("a[0, 0]", {"timeout_us": 5_000_000}) == 0
+        fate.lift()
+        for writer, request in zip(writers, held, strict=True):
+            writer.finish(request)
+        assert reader.query("a[0, 0]") == 5
 
 
 @cpu_only
