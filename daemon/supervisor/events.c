@@ -33,6 +33,11 @@ static bool logs_to_journal(void) {
 }
 
 void event(int priority, const char *kind, pid_t worker_pid, const char *format, ...) {
+    static const char *routine; /* The last event's kind, if it was routine. */
+    /* A run of routine events, such as checkpoints, keeps one place and pushes out no fault. */
+    count -= priority == LOG_INFO && routine != NULL && strcmp(kind, routine) == 0;
+    routine = priority == LOG_INFO ? kind : NULL;
+
     char *text = latest[count % KEPT].text, escaped[2 * TEXT_SIZE];
     latest[count % KEPT].time = time(NULL);
     latest[count++ % KEPT].kind = kind;

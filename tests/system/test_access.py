@@ -291,3 +291,19 @@ def test_many_connections_do_not_put_a_user_ahead(site):
         site.settled("requests")
     assert other.finish(request) <= 3
     assert max(map(Client.finish, crowd, asked)) == 101
+
+
+def test_writes_that_wait_for_a_checkpoint_do_not_hold_up_their_users_reads(site):
+    site.start()
+    *writers, reader = site.clients(11, WRITER)
+    with site.worker_suspended():
+        checkpoint = site.root.send(checkpoint={})
+        wait_until(lambda: site.root.status()["checkpoint"]["running"], "checkpoint")
+        before = site.root.counter("dispatched")
+        asked = [writer.start("a += 1") for writer in writers]
+        site.settled("requests")
+        read = reader.start("a[0, 1]")
+        assert site.settled("dispatched") == before + 1
+    assert reader.finish(read) == 1
+    site.root.wait(checkpoint)
+    assert [*map(Client.finish, writers, asked)] == [None] * 10

@@ -161,6 +161,15 @@ def test_a_reload(start_daemon, manager, place):
         assert db.status()["state"] == "healthy" and messages(db, "reload")[-1] == "reloaded"
         os.kill(worker, signal.SIGCONT)
 
+        for _ in range(12):  # They push nothing out.
+            reload("")
+        assert [each["event"] for each in db.status()["events"]] == [
+            "start",
+            "reload",
+            "alarm",
+            "reload",
+        ]
+
 
 def test_status_says_what_happened(daemon):
     with Client(daemon) as db:
