@@ -40,9 +40,9 @@ class Site:
     def __init__(self, start_daemon, path, stack):
         self.start_daemon, self.path, self.stack = start_daemon, path, stack
 
-    def start(self, settings="", roles=ROLES):
+    def start(self, settings="", roles=ROLES, flags=()):
         self.path.write_text(roles + settings)
-        self.daemon = self.start_daemon("--config", self.path, "--watchdog", "1h")
+        self.daemon = self.start_daemon("--config", self.path, "--watchdog", "1h", *flags)
         self.daemon.directory.chmod(0o711)
         self.root = self.stack.enter_context(Client(self.daemon))
         self.root.query("a = arange(12).reshape(3, 4)")
@@ -294,7 +294,7 @@ def test_many_connections_do_not_put_a_user_ahead(site):
 
 
 def test_writes_that_wait_for_a_checkpoint_do_not_hold_up_their_users_reads(site):
-    site.start()
+    site.start(flags=["--checkpoints", "on"])
     *writers, reader = site.clients(11, WRITER)
     with site.worker_suspended():
         checkpoint = site.root.send(checkpoint={})
