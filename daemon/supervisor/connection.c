@@ -14,7 +14,6 @@
 #include "daemon/common/text.h"
 #include "daemon/supervisor/checkpoint.h"
 #include "daemon/supervisor/metrics.h"
-#include "daemon/supervisor/plan.h"
 #include "daemon/supervisor/pool.h"
 
 enum { OPERATORS_DIVISOR = 64 }; /* This part of the connections is kept for operators. */
@@ -258,11 +257,10 @@ static bool admit(connection *c) {
             return false;
         if (r->kind->claim != NULL)
             next = r->kind->claim(r);
-        if (next == STEP_ON)
+        if (next == STEP_ON) {
             r->state = REQUEST_LOCKING;
-        /* A write that waits for a checkpoint must not keep its user's reads waiting too. */
-        if (next == STEP_ON && !(has_arguments(r) && ((const plan *)r->detail)->is_parked))
             user_passed(r, user_job_gate(c));
+        }
     }
     if (next == STEP_ON && r->claimant.waiting > 0)
         next = STEP_WAIT;
