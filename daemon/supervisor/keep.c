@@ -83,8 +83,9 @@ void keep_close(void) {
 }
 
 void keep_flush(void (*confirmed)(void)) {
-    on_awaited = on && !store_is_idle() ? confirmed : NULL;
-    if (on_awaited == NULL)
+    const bool flushed = !on || store_is_idle();
+    on_awaited = flushed ? NULL : confirmed;
+    if (flushed)
         confirmed();
 }
 

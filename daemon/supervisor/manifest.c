@@ -14,11 +14,13 @@ enum { MANIFEST_VERSION = 1 };
 
 static uint64_t checksum_of(const manifest *m) {
     uint64_t sum = 0;
-    for (const item *each = m->items; each < m->items + m->count; each++) {
+    for (size_t at = 0; at < m->count; at++) {
+        const item *each = &m->items[at];
         const saved *s = &each->saved;
         const char *texts[] = {each->name, s->file, bq_dtype_name(s->layout.dtype)};
         const uint64_t numbers[] = {s->stamp, s->checksum, each->damaged};
         for (size_t i = 0; i < sizeof texts / sizeof texts[0]; i++)
+            /* NOLINTNEXTLINE(*NonNullParamChecker): each item that is counted has its name. */
             sum = XXH3_64bits_withSeed(texts[i], strlen(texts[i]), sum);
         sum = XXH3_64bits_withSeed(s->layout.shape, s->layout.rank * sizeof(int64_t), sum);
         sum = XXH3_64bits_withSeed(numbers, sizeof numbers, sum);

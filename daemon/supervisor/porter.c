@@ -48,6 +48,7 @@ void porter_call(void (*function)(void *argument), void *argument) {
     asked_with = argument;
     uv_async_send(&bell);
     uv_sem_wait(&answered);
+    asked_with = NULL;
 }
 
 static bool finish_job(request *r, Worker__Done *done, const frame *from) {
