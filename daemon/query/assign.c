@@ -20,7 +20,8 @@ bq_node *bq_require_target(bq_state *s, bq_node *view) {
 static bq_node *to_single(bq_state *s, const bq_value *value, bk_dtype dtype) {
     if (bq_is_sequence(value) && dtype == BK_BOOL)
         return bq_constant(s, dtype, (bk_cell){.I = value->count > 0});
-    const bq_status of_array = dtype == BK_BFLOAT16 ? BQ_TYPE_ERROR : BQ_VALUE_ERROR;
+    const bool exotic = dtype == BK_BFLOAT16 || bq_dtype_family(dtype) == BQ_COMPLEX_FLOATING;
+    const bq_status of_array = exotic ? BQ_TYPE_ERROR : BQ_VALUE_ERROR;
     if (bq_is_sequence(value))
         bq_fail(s, bq_dtype_family(dtype) == BQ_FLOATING ? of_array : BQ_TYPE_ERROR,
                 "setting an array element with a sequence");
@@ -39,9 +40,9 @@ void bq_assign_selection(bq_state *s, bq_selection *selection, bool flat, const 
         bq_write(s, selection, single);
         return;
     }
-    bq_node *values = (flat || selection->copies ? bq_to_typed : bq_to_element)(s, value, dtype);
+    bq_node *values = (flat || selection->advanced ? bq_to_typed : bq_to_element)(s, value, dtype);
     const bq_shape shape = bq_selection_shape(s, selection);
-    if (!flat && !selection->copies && bq_is_sequence(value) && values->shape.rank > shape.rank)
+    if (!flat && !selection->advanced && bq_is_sequence(value) && values->shape.rank > shape.rank)
         bq_fail(s, BQ_VALUE_ERROR, "setting an array element with a sequence");
     if (!flat && selection->whole_mask && values->shape.rank > 1)
         bq_fail(s, BQ_TYPE_ERROR,

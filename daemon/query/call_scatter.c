@@ -94,6 +94,8 @@ bq_value bq_call_fill_diagonal(bq_state *s, const bq_value *args, int unused) {
 
 bq_value bq_call_bincount(bq_state *s, const bq_value *args, int unused) {
     (void)unused;
+    if (bq_is_array(&args[1]))
+        bq_require_real(s, args[1].array, "bincount");
     bq_node *ids = bq_to_indices(s, &args[0]);
     if (ids == NULL || ids->shape.rank != 1)
         bq_fail(s, BQ_VALUE_ERROR, "bincount needs a 1-d array of integers");

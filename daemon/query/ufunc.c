@@ -226,6 +226,8 @@ bq_node *bq_plan_update(bq_state *s, bq_ufunc ufunc, bk_dtype target, const bq_v
     task->carry = target == BK_BFLOAT16 && ufunc == BQ_ADD;
     const bk_dtype held = task->carry ? BK_FLOAT32 : target;
     bq_value operands[] = {bq_array_value(bq_zeros(s, held, &(bq_shape){0})), *operand};
+    if (task->carry && operand->kind == BQ_IS_NUMBER) /* It takes the array's own dtype. */
+        operands[1] = bq_array_value(bq_to_typed(s, operand, target));
     bk_dtype loop = bq_common_dtype(s, operands, 2);
     if (operands[1].kind == BQ_IS_ARRAY && ufunc != BQ_ADD)
         bq_require_real(s, operands[1].array, ufuncs[ufunc].name);
