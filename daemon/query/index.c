@@ -203,6 +203,14 @@ bq_selection *bq_select_axes(bq_state *s, bq_node *array, bq_picker picker) {
 
 bq_selection *bq_select_flat(bq_state *s, bq_node *array, const bq_value *index) {
     const bq_shape flat = bq_vector(bq_size(&array->shape));
+    bq_value truncated; /* NumPy deprecates floats here, but still takes them outside an array. */
+    if (index->kind == BQ_IS_LIST || index->kind == BQ_IS_NUMBER) {
+        const bq_node *given = bq_to_indices(s, index);
+        if (given != NULL && given->dtype == BK_FLOAT64) {
+            truncated = bq_array_value(bq_as_result(s, bq_to_positions(s, index)));
+            index = &truncated;
+        }
+    }
     entry entries[MAX_ENTRIES];
     if (read_entries(s, &flat, index, entries) != 1)
         not_an_index(s);

@@ -137,10 +137,14 @@ static bk_Z complex_operator(bq_scope *scope, bq_ufunc ufunc, bk_Z a, bk_Z b) {
         if (y == 0)
             zero_division(scope);
         return bk_make_Z(creal(x / y), cimag(x / y));
-    case BQ_POWER:
+    case BQ_POWER: {
         if (x == 0 && (b.re < 0 || b.im != 0))
             zero_division(scope);
-        return y == 0 ? bk_make_Z(1, 0) : bk_make_Z(creal(cpow(x, y)), cimag(cpow(x, y)));
+        const double complex power = y == 0 ? 1 : cpow(x, y);
+        if (isinf(creal(power)) || isinf(cimag(power)))
+            bq_raise(scope, BQ_OVERFLOW_ERROR, "the result is out of range");
+        return bk_make_Z(creal(power), cimag(power));
+    }
     case BQ_NEGATIVE:
         return bk_op_NEG_Z(a, a);
     case BQ_POSITIVE:

@@ -100,8 +100,13 @@ bk_dtype bq_common_dtype(bq_state *s, bq_value *operands, int count) {
     for (int i = 0; i < count; i++)
         if (operands[i].kind != BQ_IS_NUMBER) {
             operands[i] = bq_array_value(bq_to_array(s, &operands[i]));
-            dtype = bq_promote(dtype, operands[i].array->dtype);
         }
+    /* Floats go first: int8, uint16 and float32 make float32, though the first two make int32. */
+    for (int inexact = 1; inexact >= 0; inexact--)
+        for (int i = 0; i < count; i++)
+            if (operands[i].kind == BQ_IS_ARRAY &&
+                (bq_dtype_family(operands[i].array->dtype) >= BQ_FLOATING) == inexact)
+                dtype = bq_promote(dtype, operands[i].array->dtype);
     if (count == 1 && operands[0].kind == BQ_IS_NUMBER)
         return bq_number_dtype(&s->scope, &operands[0].number);
     for (int i = 0; i < count; i++)
@@ -151,13 +156,23 @@ static bq_node *compare_integers(bq_state *s, bq_ufunc ufunc, const bq_value *op
     return NULL;
 }
 
-static bq_node *compute(bq_state *s, bq_ufunc ufunc, bk_dtype loop, bq_node *a, bq_node *b) {
+/* Whether NumPy would take x ** 0.5 as a square root, which differs at -0 and -inf. */
+static bool takes_roots(const bq_value *base, const bq_value *exponent, bk_dtype loop) {
+    const bool of_array = base->kind == BQ_IS_ARRAY && !base->array->is_scalar;
+    if (exponent->kind == BQ_IS_NUMBER)
+        return of_array;
+    return exponent->array->shape.rank == 0 && loop != BK_FLOAT16 &&
+           (of_array || !exponent->array->is_scalar);
+}
+
+static bq_node *compute(bq_state *s, bq_ufunc ufunc, bk_dtype loop, const bq_value *operands,
+                        bq_node *a, bq_node *b) {
     int op = op_for(ufunc, loop);
     if (op >= IDENTITY)
         return op == IDENTITY ? a : truth_like(s, a, op == ALWAYS);
     if (bq_is_comparison(ufunc))
         return compare(s, ufunc, loop, a, b);
-    if ((op == BK_POW_F || op == BK_POW_D) && b->shape.rank == 0 && loop != BK_FLOAT16)
+    if ((op == BK_POW_F || op == BK_POW_D) && takes_roots(&operands[0], &operands[1], loop))
         op = op == BK_POW_F ? BK_POWSCALAR_F : BK_POWSCALAR_D;
     bq_node *result = bq_apply(s, op, a, ufunc < BQ_NEGATIVE ? b : NULL);
     if (op == BK_POW_I && bq_dtype_family(loop) == BQ_SIGNED && bq_size(&result->shape) > 0)
@@ -207,7 +222,7 @@ bq_node *bq_elementwise(bq_state *s, bq_ufunc ufunc, const bq_value *given, cons
             bq_fail(s, BQ_VALUE_ERROR, "an operand of shape %s cannot update an array of shape %s",
                     bq_format_shape(s, &b->shape), bq_format_shape(s, &output->shape));
     }
-    return bq_as_result(s, compute(s, ufunc, loop, a, b));
+    return bq_as_result(s, compute(s, ufunc, loop, operands, a, b));
 }
 
 bq_value bq_operator(bq_state *s, bq_ufunc ufunc, const bq_value *operands) {

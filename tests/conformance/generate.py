@@ -17,6 +17,7 @@ from .operands import LIMITS, Invalid, Style
 from .oracle import ACCUMULATORS, expected, quietly
 from .rounding import Unspecified
 
+MAX_TEXT = 65536
 STYLES = st.builds(
     Style,
     seed=st.integers(0, 2**32),
@@ -229,6 +230,6 @@ def cases(style, label):
                 case = Requests(style, f"{style.seed}-{name}").request()
         except Unspecified:
             continue
-        if case is not None:
+        if case is not None and len(case.statement) <= MAX_TEXT:
             case.name = name
             yield case, expected(case)

@@ -18,7 +18,6 @@ from .rounding import Between, Unspecified, certain, high, low, moved
 
 CONSTANTS = {name: dtype.type for dtype, name in NAMES.items()}
 CONSTANTS |= {"inf": np.inf, "nan": np.nan, "pi": np.pi, "newaxis": None}
-MAX_TEXT = 65536
 KEYWORDS = {"axis", "keepdims", "dtype", "mode", "side", "weights", "minlength"}
 ACCUMULATORS = [
     "add",
@@ -315,8 +314,6 @@ class Outcome:
 
 def expected(case):
     """The outcome that a case must have, or None if it is unspecified."""
-    if len(case.statement) > MAX_TEXT:
-        return None
     session = Session(case.bounds)
     for name, value in case.arrays.items():
         session.bind(name, value)
