@@ -10,6 +10,7 @@ import numpy as np
 from bench.harness import Clients, timed
 from bench.report import OURS, Row
 
+DEATHS = 9  # A stall takes one of two lengths by chance, so these are averaged.
 SMALLER, STALL = f"{OURS}, 1 GiB", "The driver's own stall"
 
 
@@ -32,10 +33,10 @@ def pause(served, how):
 
     waits = []
     with served.streams(1) as client:
-        for _ in range(1 if served.bench.quick else 3):
+        for _ in range(1 if served.bench.quick else DEATHS):
             served.wait_until_whole()
             waits.append(client.longest_wait(0.3, kill if how == "kill" else served.db.drill))
-    return {"value": statistics.median(waits), "each": waits}
+    return {"value": statistics.mean(waits), "each": waits}
 
 
 def fill(served, first, last, count):
@@ -75,7 +76,7 @@ def drivers_stall(bench):
             if "llegal" not in culprits.hear()[0]["error"]:
                 raise AssertionError("the store did not fault")
             culprits.processes.pop(0).communicate()
-    return {"value": statistics.median(waits), "each": waits}
+    return {"value": statistics.mean(waits), "each": waits}
 
 
 def restart(bench):
