@@ -9,6 +9,10 @@
 #include "daemon/query/ufunc.h"
 
 bq_value bq_call_fill(bq_state *s, const bq_value *args, int kind) {
+    const bq_shape shape = bq_to_shape(s, &args[0]);
+    for (int d = 0; d < shape.rank; d++)
+        if (shape.dims[d] < 0)
+            bq_fail(s, BQ_VALUE_ERROR, "negative dimensions are not allowed");
     const bq_value fill = kind == BQ_FULL ? args[1] : bq_int_value(kind == BQ_ONES);
     const bq_value *asked = &args[kind == BQ_FULL ? 2 : 1];
     const bool integer = fill.kind == BQ_IS_NUMBER && fill.number.kind == BQ_INT;
@@ -16,10 +20,7 @@ bq_value bq_call_fill(bq_state *s, const bq_value *args, int kind) {
                          ? bq_to_typed(s, &fill, bq_to_dtype(s, asked, BK_FLOAT64))
                          : bq_to_array(s, &fill);
     value = bq_cast(s, value, bq_to_dtype(s, asked, value->dtype));
-    const bq_shape shape = bq_to_shape(s, &args[0]);
-    for (int d = 0; d < shape.rank; d++)
-        if (shape.dims[d] < 0)
-            bq_fail(s, BQ_VALUE_ERROR, "negative dimensions are not allowed");
+
     bq_byte_size(s, value->dtype, &shape);
     return bq_array_value(bq_as_copy(s, bq_broadcast(s, bq_fit(s, value, &shape, false), &shape)));
 }

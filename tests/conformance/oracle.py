@@ -77,6 +77,12 @@ class Flat:
     array: np.ndarray
 
 
+def _flat_key(key):
+    """NumPy truncates a list of floats here, so the bounds apply to it too."""
+    floats = isinstance(key, list) and np.asarray(key).dtype == np.float64
+    return np.array(key, np.int64) if floats else key
+
+
 class Session:
     """Names and their values, as statements run one after another."""
 
@@ -123,7 +129,7 @@ class Session:
 
     def _set(self, base, key, value):
         flat = isinstance(base, Flat)
-        target = base.array if flat else base
+        target, key = (base.array, _flat_key(key)) if flat else (base, key)
 
         def contents(value):
             def change(work, key):
@@ -211,6 +217,7 @@ class Session:
 
     def _get(self, base, key):
         if isinstance(base, Flat):
+            key = _flat_key(key)
             return indexing.read(base.array.flatten(), key, self.bounds, lambda a, k: a.flat[k])
         if isinstance(low(base), np.ndarray):
             return moved(lambda array: indexing.read(array, key, self.bounds), base)
