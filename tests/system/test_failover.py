@@ -101,7 +101,8 @@ def test_writes_happen_once_while_workers_are_killed(start_daemon, workers):
                 assert not db.query("(a + b).any()")
         finally:
             stop.set()
-        assert_array_equal(db.query("a"), sum(future.result() for future in counts))
+        total = sum(future.result() for future in counts)  # First, as a write may be in flight.
+        assert_array_equal(db.query("a"), total)
 
 
 def test_every_kind_of_request_survives_the_loss_of_the_whole_pool(daemon):
