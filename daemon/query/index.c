@@ -123,6 +123,9 @@ static void make_view(bq_state *s, bq_selection *selection, bq_node *array, cons
     for (const entry *e = entries; e < entries + count; axis += e->axes, e++) {
         if (e->kind == NEWAXIS)
             bq_append_axis(s, shape, 1);
+        /* Like an integer, a 0-d array is checked even if the other indices pick nothing. */
+        if (e->kind == ARRAY && e->array->shape.rank == 0 && s->request->bounds == BK_WRAP)
+            bq_expect(s, (bq_check){e->array, BK_WRAP, array->shape.dims[axis], .axis = axis});
         if (e->kind == ARRAY || e->kind == MASK)
             selection->pickers[selection->picker_count++] = (bq_picker){
                 e->array, shape->rank, e->axes, axis, s->request->bounds, e->kind == MASK};
