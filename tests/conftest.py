@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 
 import pytest
@@ -15,6 +16,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 # No test may reach a daemon that it did not start.
 os.environ["BULKHEAD_SOCKET"] = str(BUILD / "no-such-socket")
+# A background job ignores SIGINT, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
