@@ -60,13 +60,23 @@ cpu_patch cpu_tile_patch(cpu_thread *thread, const bk_operand *operand, int offs
 const void *cpu_apply_chain(const bk_chain *chain, const void *x, const void *y, int count,
                             cpu_buffer spare[2]);
 
-/* Turns up to a tile of ids into offsets. It uses the first spare buffer. */
-void cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count,
-                  int64_t *offsets);
+/* Merges rows of count values, each of this size, into totals[0]. totals[1] is spare. */
+void cpu_merge(bk_op op, int size, cpu_buffer totals[2], const char *values, int64_t rows,
+               int64_t row_size, int count);
+
+/* The patch's values, where they lie if they are dense and of their class's type, or else in out.
+ */
+const void *cpu_load(const cpu_patch *patch, bk_dtype dtype, void *out);
+/* The offsets of up to a tile of ids, in one of the buffers or where the ids lie. */
+const int64_t *cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count,
+                            int64_t buffers[2][CPU_TILE]);
 
 void cpu_map(bk_device *device, const bk_map *map);
 bk_status cpu_reduce(bk_device *device, const bk_reduce *reduce);
 bk_status cpu_scatter(bk_device *device, const bk_scatter *scatter);
+void cpu_scatter_alone(cpu_thread *thread, const bk_scatter *scatter);
+bool cpu_is_histogram(const bk_scatter *task);
+bk_status cpu_histogram(bk_device *device, const bk_scatter *task);
 void cpu_pack(bk_device *device, const bk_pack *pack);
 void cpu_unpack(bk_device *device, const bk_unpack *unpack);
 

@@ -60,7 +60,7 @@ static cpu_patch step_patch(cpu_thread *thread, const bk_step *step, cpu_extent 
     return patch;
 }
 
-static const void *load(const cpu_patch *patch, bk_dtype dtype, void *out) {
+const void *cpu_load(const cpu_patch *patch, bk_dtype dtype, void *out) {
     const int size = bk_dtype_size(dtype);
     if (patch->offsets == NULL && patch->across == 1 &&
         (patch->rows == 1 || patch->down == patch->columns) &&
@@ -120,12 +120,11 @@ static const void *run_step(cpu_thread *thread, int s) {
         break;
     case BK_LOAD:
         patch = step_patch(thread, step, thread->extents[s]);
-        return load(&patch, thread->program->operands[step->operand].dtype, out);
+        return cpu_load(&patch, thread->program->operands[step->operand].dtype, out);
     case BK_INDEX:
-        if (cpu_index(step, out, spread(thread, step->a, count, 0),
-                      step->b == BK_NONE ? NULL : spread(thread, step->b, count, 1), count))
-            thread->bad_index |= bk_bounds_fail(step->bounds);
-        break;
+        return cpu_index(step, out, spread(thread, step->a, count, 0),
+                         step->b == BK_NONE ? NULL : spread(thread, step->b, count, 1), count,
+                         &thread->bad_index);
     case BK_SEARCH:
         search(thread, step, out, count);
         break;

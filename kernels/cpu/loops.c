@@ -69,33 +69,32 @@ BK_CLASSES(DEFINE_CLASS)
 #define LIST_CLASS(cls) {sizeof(bk_##cls), repeat_##cls, select_##cls},
 const cpu_class_loops cpu_classes[] = {BK_CLASSES(LIST_CLASS)};
 
-/* A prefetch never faults, so the address may be nonsense, as it is for BK_MISSING. */
-static inline void prefetch(const cpu_patch *patch, int64_t at, int64_t offset, size_t size) {
-    const uintptr_t address = (uintptr_t)patch->data + ((uint64_t)at + (uint64_t)offset) * size;
-    __builtin_prefetch((const void *)address); /* NOLINT(performance-no-int-to-ptr) */
-}
-
-/* Runs `present` for each `value` of the patch and its `element`, or else `missing`. */
+/* Runs `present` for each `value` of the patch and its `element`, or else `missing`. Offsets and
+ * values may lie in long arrays, whose next tiles are fetched meanwhile. */
 #define WALK_SCATTERED(type, present, missing)                                                     \
     for (int r = 0; r < p.rows; r++) {                                                             \
-        const int64_t start = p.start + r * p.down, *offsets = p.offsets + r * p.columns;          \
+        const int64_t *offsets = p.offsets + r * p.columns;                                        \
+        uint64_t at = p.start + r * p.down;                                                        \
         for (int c = 0; c < AHEAD && c < p.columns; c++)                                           \
-            prefetch(&p, start + c * p.across, offsets[c], sizeof(type));                          \
-        for (int c = 0; c < p.columns; c++, value++) {                                             \
+            cpu_prefetch(p.data, at + c * p.across + offsets[c], sizeof(type));                    \
+        for (int c = 0; c < p.columns; c++, value++, at += p.across) {                             \
+            cpu_prefetch(offsets, c + p.columns, sizeof *offsets);                                 \
+            cpu_prefetch(value, p.columns, sizeof *value);                                         \
             if (c + AHEAD < p.columns)                                                             \
-                prefetch(&p, start + (c + AHEAD) * p.across, offsets[c + AHEAD], sizeof(type));    \
+                cpu_prefetch(p.data, at + AHEAD * p.across + offsets[c + AHEAD], sizeof(type));    \
             if (offsets[c] == BK_MISSING) {                                                        \
                 missing;                                                                           \
                 continue;                                                                          \
             }                                                                                      \
-            type *element = (type *)p.data + (start + c * p.across + offsets[c]);                  \
+            type *element = (type *)p.data + (int64_t)(at + offsets[c]);                           \
             present;                                                                               \
         }                                                                                          \
     }
 
 #define WALK_ROWS(type, present, missing)                                                          \
     for (int r = 0; p.offsets != NULL && r < p.rows; r++)                                          \
-        prefetch(&p, p.start + r * p.down, p.offsets[r], sizeof(type));                            \
+        cpu_prefetch_row(p.data, ((uint64_t)p.offsets[r] + p.start + r * p.down) * sizeof(type),   \
+                         p.across == 1 ? p.columns * sizeof(type) : 1);                            \
     for (int r = 0; r < p.rows; r++) {                                                             \
         const int64_t offset = p.offsets != NULL ? p.offsets[r] : 0;                               \
         if (offset == BK_MISSING) {                                                                \
@@ -156,30 +155,63 @@ VECTORISED bool all_within(const int64_t *indices, int count, int64_t length) {
     return signs >> 63 == 0;
 }
 
-bool cpu_index(const bk_step *step, int64_t *restrict out, const int64_t *indices,
-               const int64_t *base, int count) {
-    const bk_step s = *step;
-    if (base == NULL && s.stride == 1) { /* Checks the copy, whatever becomes of the indices. */
-        memcpy(out, indices, count * sizeof *out);
-        if (all_within(out, count, s.length))
-            return false;
-    }
-    bool missing = false;
-    for (int i = 0; i < count; i++) {
-        const int64_t at = bk_bound(s.bounds, s.is_unsigned, indices[i], s.length);
-        missing |= at < 0;
-        out[i] = bk_offset(base != NULL ? base[i] : 0, at, s.stride);
-    }
-    return missing;
+VECTORISED void scale(int64_t *restrict out, const int64_t *indices, int count, int64_t stride) {
+    for (int i = 0; i < count; i++)
+        out[i] = indices[i] * stride;
 }
 
-VECTORISED uint64_t nonzero(const int64_t *values, int count) {
-    uint64_t bits = 0;
-    for (int64_t i = 0; i < count; i++)
-        bits |= (uint64_t)(values[i] != 0) << i;
-    return bits;
+const int64_t *cpu_index(const bk_step *step, int64_t *restrict out, const int64_t *indices,
+                         const int64_t *base, int count, bool *bad) {
+    const bk_step s = *step;
+    if (base == NULL && all_within(indices, count, s.length)) {
+        if (s.stride == 1)
+            return indices;
+        scale(out, indices, count, s.stride);
+        return out;
+    }
+    int64_t signs = 0;
+    for (int i = 0; i < count; i++) {
+        const int64_t at = bk_bound(s.bounds, s.is_unsigned, indices[i], s.length);
+        signs |= at;
+        out[i] = bk_offset(base != NULL ? base[i] : 0, at, s.stride);
+    }
+    *bad |= signs < 0 && bk_bounds_fail(s.bounds);
+    return out;
 }
-uint64_t (*const cpu_nonzero)(const int64_t *values, int count) = nonzero;
+
+/* Gathers flags of 0 or 1 into the bits of a word. */
+static inline uint64_t word_of(const uint8_t flags[64]) {
+    uint64_t word = 0;
+    for (int i = 0; i < 64; i += 8) {
+        uint64_t eight;
+        memcpy(&eight, flags + i, sizeof eight);
+        word |= (le64toh(eight) * 0x0102040810204080 >> 56) << i;
+    }
+    return word;
+}
+
+VECTORISED void nonzero(uint8_t *restrict flags, const int64_t *values, int count) {
+    for (int i = 0; i < count; i++)
+        flags[i] = values[i] != 0;
+}
+void (*const cpu_nonzero)(uint8_t *flags, const int64_t *values, int count) = nonzero;
+
+static inline uint64_t pack_word(const uint8_t *bytes, int count) {
+    uint8_t flags[64] = {0};
+    for (int i = 0; i < count; i++)
+        flags[i] = bytes[i] != 0;
+    return word_of(flags);
+}
+
+VECTORISED int64_t pack_bits(uint64_t *words, const uint8_t *bytes, int count) {
+    int64_t found = 0;
+    for (; count > 0; count -= 64, bytes += 64, words++) {
+        *words = count >= 64 ? pack_word(bytes, 64) : pack_word(bytes, count);
+        found += __builtin_popcountll(*words);
+    }
+    return found;
+}
+int64_t (*const cpu_pack_bits)(uint64_t *words, const uint8_t *bytes, int count) = pack_bits;
 
 /* Neighbours go to one thread, so that few cache lines are shared. */
 VECTORISED uint64_t in_share(const int64_t *offsets, int count, uint32_t share, uint32_t shares) {
@@ -187,13 +219,7 @@ VECTORISED uint64_t in_share(const int64_t *offsets, int count, uint32_t share, 
     for (int i = 0; i < count; i++)
         flags[i] =
             ((uint32_t)((uint64_t)offsets[i] >> 9) * 0x9e3779b9u >> 16) * shares >> 16 == share;
-    uint64_t bits = 0;
-    for (int i = 0; i < 64; i += 8) {
-        uint64_t eight;
-        memcpy(&eight, flags + i, sizeof eight);
-        bits |= (le64toh(eight) * 0x0102040810204080 >> 56) << i; /* Each byte's low bit. */
-    }
-    return bits;
+    return word_of(flags);
 }
 uint64_t (*const cpu_in_share)(const int64_t *offsets, int count, uint32_t share,
                                uint32_t shares) = in_share;

@@ -2,7 +2,22 @@
 #ifndef BULKHEAD_KERNELS_CPU_LOOPS_H
 #define BULKHEAD_KERNELS_CPU_LOOPS_H
 
+#include <stddef.h>
+
 #include "kernels/types.h"
+
+enum { CPU_LINE = 64 }; /* Bytes in a line of the cache. */
+
+/* It never faults, so the address may be nonsense, as it is for an offset of BK_MISSING. */
+static inline void cpu_prefetch(const void *base, uint64_t at, size_t size) {
+    __builtin_prefetch((const void *)((uintptr_t)base + at * size)); /* NOLINT(*-int-to-ptr) */
+}
+
+/* The start of a row. The processor notices the rest. */
+static inline void cpu_prefetch_row(const void *base, uint64_t at, size_t size) {
+    for (size_t done = 0; done < size && done < 8 * CPU_LINE; done += CPU_LINE)
+        cpu_prefetch(base, at + done, 1);
+}
 
 /* Where rows * columns values lie: value (r, c) is at data[start + r * down + c * across], moved by
  * its offset. There is an offset for each value if `scattered`, or else one for each row. */
@@ -36,11 +51,15 @@ extern const cpu_class_loops cpu_classes[BK_CLASS_Z + 1];
 extern cpu_apply_loop *const cpu_applies[BK_OP_COUNT];
 extern cpu_fold_loop *const cpu_folds[BK_OP_COUNT]; /* For the ops that a bk_reduce can have. */
 
-/* A BK_INDEX step; base may be NULL. Returns whether an index was missing. */
-bool cpu_index(const bk_step *step, int64_t *out, const int64_t *indices, const int64_t *base,
-               int count);
-/* A bit for each of up to 64 values that is not zero. */
-extern uint64_t (*const cpu_nonzero)(const int64_t *values, int count);
+/* A BK_INDEX step; base may be NULL. Returns the offsets, which are in out or, with no base, may be
+ * the indices themselves. Sets *bad if it meets a bad index. It reads each index twice. */
+const int64_t *cpu_index(const bk_step *step, int64_t *out, const int64_t *indices,
+                         const int64_t *base, int count, bool *bad);
+
+/* A byte for each value, which is 1 unless that is zero. */
+extern void (*const cpu_nonzero)(uint8_t *flags, const int64_t *values, int count);
+/* A bit for each byte, likewise. Returns how many are set. */
+extern int64_t (*const cpu_pack_bits)(uint64_t *words, const uint8_t *bytes, int count);
 
 /* A bit for each of up to 64 offsets that falls to one of so many threads. */
 extern uint64_t (*const cpu_in_share)(const int64_t *offsets, int count, uint32_t share,

@@ -4,60 +4,66 @@
 
 enum {
     SMALL_TILE = 64, /* Below this, starting each step costs more than running it. */
-    CACHE_LINE = 64,
-    ROWS_AHEAD = 16,
-    PREFETCHED_BYTES = 512, /* Of a row. The processor notices the rest. */
+    BYTES_AHEAD = 8192,
+    ROWS_AHEAD = 32,
 };
 
 static int64_t rows_per_job(const bk_rows *rows) {
-    return 8 * CPU_JOB / bk_max(rows->row_size, CACHE_LINE);
+    return 8 * CPU_JOB / bk_max(rows->row_size, CPU_LINE);
 }
 
-static inline void copy_rows(const bk_rows *rows, char *to, const int64_t *offsets, int count,
-                             size_t size) {
-    const char *table = rows->table;
-    for (int i = -ROWS_AHEAD; i < count; i++) {
-        if (i + ROWS_AHEAD < count && offsets[i + ROWS_AHEAD] != BK_MISSING)
-            for (size_t at = 0; at < size && at < PREFETCHED_BYTES; at += CACHE_LINE)
-                __builtin_prefetch(table + offsets[i + ROWS_AHEAD] + at);
-        if (i < 0)
-            continue;
+static inline __attribute__((always_inline)) void copy_rows(const char *table, char *to,
+                                                            const int64_t *offsets, int count,
+                                                            size_t size, const char *next_ids) {
+    const int ahead = (int)bk_min(bk_min(ROWS_AHEAD, count), 1 + BYTES_AHEAD / size);
+    for (int i = 0; i < ahead; i++)
+        cpu_prefetch_row(table, offsets[i], size);
+    for (int i = 0; i < count; i++, to += size) {
+        cpu_prefetch(next_ids, i, sizeof(int64_t));
+        if (i + ahead < count)
+            cpu_prefetch_row(table, offsets[i + ahead], size);
         if (offsets[i] == BK_MISSING)
-            memset(to + i * size, 0, size);
+            memset(to, 0, size);
         else
-            memcpy(to + i * size, table + offsets[i], size);
+            memcpy(to, table + offsets[i], size);
     }
 }
 
-/* The ids are read once, into a buffer, since a client may be changing them. */
-void cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count,
-                  int64_t *offsets) {
+const int64_t *cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count,
+                            int64_t buffers[2][CPU_TILE]) {
     const bk_step index = {.bounds = ids->bounds,
                            .is_unsigned = ids->dtype == BK_UINT64,
                            .length = ids->length,
                            .stride = ids->stride};
     const cpu_patch patch = {
         .data = (void *)ids->data, .start = first, .across = 1, .rows = 1, .columns = count};
-    cpu_dtypes[ids->dtype].load(&patch, thread->spare);
-    if (cpu_index(&index, offsets, (const int64_t *)thread->spare, NULL, count))
-        thread->bad_index |= bk_bounds_fail(ids->bounds);
+    return cpu_index(&index, buffers[0], cpu_load(&patch, ids->dtype, buffers[1]), NULL, count,
+                     &thread->bad_index);
 }
 
+/* The ids are read once, into a buffer, since a client may be changing them. */
 static void gather_rows(cpu_thread *thread, const void *context, int64_t job) {
     const bk_rows *rows = context;
-    const bk_ids ids = {rows->ids, rows->id_dtype, rows->bounds, rows->length, rows->row_stride};
-    int64_t *offsets = (int64_t *)&thread->spare[1];
+    const bk_ids ids = {thread->spare, rows->id_dtype, rows->bounds, rows->length,
+                        rows->row_stride};
     const int64_t end = bk_min(rows->count, (job + 1) * rows_per_job(rows));
+    const size_t id_size = bk_dtype_size(rows->id_dtype);
+    int64_t buffers[2][CPU_TILE];
     for (int64_t first = job * rows_per_job(rows); first < end; first += CPU_TILE) {
         const int count = (int)bk_min(CPU_TILE, end - first);
-        cpu_read_ids(thread, &ids, first, count, offsets);
+        const char *given = (const char *)rows->ids + first * id_size;
+        const char *next = given + count * id_size;
+        memcpy(thread->spare, given, count * id_size);
+        const int64_t *offsets = cpu_read_ids(thread, &ids, 0, count, buffers);
         char *to = rows->output + first * rows->row_size;
-        if (rows->row_size == 4) /* A constant size makes each copy one instruction. */
-            copy_rows(rows, to, offsets, count, 4);
+        if (rows->row_size == 2) /* A constant size makes each copy one instruction. */
+            copy_rows(rows->table, to, offsets, count, 2, next);
+        else if (rows->row_size == 4)
+            copy_rows(rows->table, to, offsets, count, 4, next);
         else if (rows->row_size == 8)
-            copy_rows(rows, to, offsets, count, 8);
+            copy_rows(rows->table, to, offsets, count, 8, next);
         else
-            copy_rows(rows, to, offsets, count, rows->row_size);
+            copy_rows(rows->table, to, offsets, count, rows->row_size, next);
     }
 }
 

@@ -2,20 +2,50 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <linux/mman.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "kernels/cpu/cpu.h"
 
 enum {
-    GAP = 2 << 20,      /* Also a huge page. */
-    CLAIMED = 16 << 20, /* Bytes allocated between ticks. */
+    HUGE_PAGE = 2 << 20,
+    GAP = HUGE_PAGE,
+    CLAIMED = 32 << 20, /* Bytes allocated between ticks. */
 };
 
 static bk_status fail(const char *action, int64_t size) {
     const bool full = errno == ENOMEM || errno == ENOSPC || errno == EFBIG;
     return bk_fail(full ? BK_NO_MEMORY : BK_FAILED, "cannot %s an array of %" PRId64 " bytes: %s",
                    action, size, strerror(errno));
+}
+
+/* Address space that starts at a multiple of HUGE_PAGE, or NULL. */
+static char *reserve(int64_t size) {
+    char *start =
+        mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    const size_t skipped = -(uintptr_t)start % HUGE_PAGE;
+    if (skipped > 0)
+        munmap(start, skipped);
+    munmap(start + skipped + size, HUGE_PAGE - skipped);
+    return start + skipped;
+}
+
+/* Tries to fill part of a new file with huge pages, which spare random accesses most of their TLB
+ * misses. By default Linux gives a memfd none, unless asked to collapse ranges that have a page. */
+static bool claim_huge_pages(int fd, int64_t at, int64_t size) {
+    size -= size % HUGE_PAGE;
+    char *start = size > 0 ? reserve(size) : NULL;
+    if (start == NULL)
+        return false;
+    bool claimed = mmap(start, size, PROT_READ, MAP_SHARED | MAP_FIXED, fd, at) != MAP_FAILED;
+    for (int64_t end = at + size; claimed && end > at; end -= HUGE_PAGE)
+        claimed = pwrite(fd, "", 1, end - 1) == 1;
+    claimed = claimed && madvise(start, size, MADV_COLLAPSE) == 0;
+    munmap(start, size);
+    return claimed;
 }
 
 bk_status bk_array_create(bk_device *device, int64_t size, int *fd) {
@@ -26,8 +56,10 @@ bk_status bk_array_create(bk_device *device, int64_t size, int *fd) {
     const int created = memfd_create("bulkhead-array", MFD_CLOEXEC);
     if (created < 0)
         return fail("create", size);
+    bool huge = true; /* A failure can be slow, so there is at most one. */
     for (int64_t done = 0; done < size;) {
         const int64_t piece = bk_min(CLAIMED, size - done);
+        huge = huge && claim_huge_pages(created, done, piece);
         if (fallocate(created, 0, done, piece) == 0) {
             done += piece;
             bk_count(&device->counters->progress);
@@ -47,9 +79,8 @@ static int64_t spacing(int64_t size) {
 }
 
 bk_status bk_array_map(bk_device *device, int fd, int64_t size, bk_mapping *out) {
-    char *start = mmap(NULL, GAP + 2 * spacing(size), PROT_NONE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED)
+    char *start = reserve(GAP + 2 * spacing(size));
+    if (start == NULL)
         return fail("map", size);
     bk_mapping made = {start + GAP, start + GAP + spacing(size), size};
     const int flags = MAP_SHARED | MAP_FIXED;

@@ -17,27 +17,26 @@ static selection selection_at(const void *data, int64_t points) {
                        .before = (int64_t *)bits + bk_divide_up(points, 64)};
 }
 
+/* The program's values, if they are a dense array of bytes, as a mask is. Or NULL. */
+static const uint8_t *bytes_of(const bk_program *program) {
+    const bk_step *step = &program->steps[0];
+    if (program->rank > 1 || program->step_count > 1 || step->kind != BK_LOAD)
+        return NULL;
+    const bk_operand *operand = &program->operands[step->operand];
+    return bk_dtype_size(operand->dtype) == 1 && operand->stride[0] == 1 ? operand->data : NULL;
+}
+
 static void pack_points(cpu_thread *thread, const void *context, int64_t job) {
     const selection *s = context;
-    const int64_t end = bk_min(s->points, (job + 1) * CPU_JOB);
-    int64_t found = 0;
-    uint64_t word = 0;
-    for (int64_t at = job * CPU_JOB; at < end;) {
-        int left = cpu_evaluate_next(thread, at, end);
-        for (const int64_t *values = cpu_result(thread); left > 0;) {
-            const int count = (int)bk_min(left, 64 - at % 64);
-            word |= cpu_nonzero(values, count) << at % 64;
-            values += count;
-            left -= count;
-            at += count;
-            if (at % 64 == 0 || at == end) {
-                s->bits[(at - 1) / 64] = word;
-                found += __builtin_popcountll(word);
-                word = 0;
-            }
-        }
+    const int64_t first = job * CPU_JOB, end = bk_min(s->points, first + CPU_JOB);
+    const uint8_t *mask = bytes_of(thread->program);
+    uint8_t flags[CPU_JOB];
+    for (int64_t at = first, count; mask == NULL && at < end; at += count) {
+        count = cpu_evaluate_next(thread, at, end);
+        cpu_nonzero(flags + (at - first), cpu_result(thread), (int)count);
     }
-    s->before[job] = found;
+    s->before[job] = cpu_pack_bits(s->bits + first / 64, mask != NULL ? mask + first : flags,
+                                   (int)(end - first));
 }
 
 void cpu_pack(bk_device *device, const bk_pack *pack) {

@@ -76,13 +76,12 @@ static void fold_along(cpu_thread *thread, const plan *p, group g, int64_t part,
     }
 }
 
-/* Merges rows of values into totals[0]. totals[1] is spare. */
-static void merge(const plan *p, cpu_buffer totals[2], const char *values, int64_t rows,
-                  int64_t row_size, int count) {
+void cpu_merge(bk_op op, int size, cpu_buffer totals[2], const char *values, int64_t rows,
+               int64_t row_size, int count) {
     for (int64_t r = 0; r < rows; r++)
-        cpu_applies[p->reduce->op](&totals[~r & 1], &totals[r & 1], values + r * row_size, count);
+        cpu_applies[op](&totals[~r & 1], &totals[r & 1], values + r * row_size, count);
     if (rows & 1)
-        memcpy(&totals[0], &totals[1], (size_t)count * p->size);
+        memcpy(&totals[0], &totals[1], (size_t)count * size);
 }
 
 static void fold_across(cpu_thread *thread, const plan *p, group g, int64_t part,
@@ -91,7 +90,8 @@ static void fold_across(cpu_thread *thread, const plan *p, group g, int64_t part
     part_range(p, g.output, part, &row, &end);
     while (row < end) {
         const int rows = cpu_evaluate(thread, g.line * p->fold + row, end - row, g.column, g.count);
-        merge(p, totals, cpu_result(thread), rows, g.count * p->size, g.count);
+        cpu_merge(p->reduce->op, p->size, totals, cpu_result(thread), rows, g.count * p->size,
+                  g.count);
         row += rows;
     }
 }
@@ -136,7 +136,8 @@ static void merge_parts(cpu_thread *thread, const plan *p, int64_t number) {
     const group g = group_at(p, number);
     cpu_buffer totals[2];
     start(p, g, totals);
-    merge(p, totals, partial_at(p, number, 0), p->parts, p->group * p->size, g.count);
+    cpu_merge(p->reduce->op, p->size, totals, partial_at(p, number, 0), p->parts,
+              p->group * p->size, g.count);
     finish(thread, p, g, totals);
 }
 

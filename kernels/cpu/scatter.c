@@ -1,6 +1,6 @@
 /* Scatters. The target's rows are dealt out between threads, and each thread reads every offset and
  * takes its own in order. So the result is that of a serial loop, however many threads there are.
- */
+ * Only a large histogram is summed in another order. */
 #include <stdlib.h>
 
 #include "kernels/cpu/cpu.h"
@@ -16,10 +16,14 @@ typedef struct {
     cpu_thread *thread;
     const bk_scatter *task;
     int64_t width, work;
+    int64_t buffers[2][CPU_TILE];
 } scatterer;
 
-static scatterer start(cpu_thread *thread, const bk_scatter *task) {
-    return (scatterer){thread, task, bk_points(task->target.shape, 0, task->target.rank), 0};
+static void start(scatterer *s, cpu_thread *thread, const bk_scatter *task) {
+    s->thread = thread;
+    s->task = task;
+    s->width = bk_points(task->target.shape, 0, task->target.rank);
+    s->work = 0;
 }
 
 static void tick(scatterer *s, int64_t elements) {
@@ -37,13 +41,12 @@ static bool is_wide(const bk_region *target) {
     return target->rank > 0 && target->shape[target->rank - 1] >= WIDE;
 }
 
-/* Up to a tile of offsets, which may be put in the buffer. */
-static const int64_t *read_offsets(scatterer *s, int64_t first, int count, int64_t *buffer) {
+/* Up to a tile of offsets, which last until the next call. */
+static const int64_t *read_offsets(scatterer *s, int64_t first, int count) {
     tick(s, count);
     if (s->task->target.offsets != NULL)
         return s->task->target.offsets + first;
-    cpu_read_ids(s->thread, &s->task->ids, first, count, buffer);
-    return buffer;
+    return cpu_read_ids(s->thread, &s->task->ids, first, count, s->buffers);
 }
 
 /* Rows to update: where each lies, and where its values start. */
@@ -80,8 +83,8 @@ static void scatter_column(scatterer *s, const batch *rows, int64_t element) {
                                 .offsets = rows->sources,
                                 .scattered = listed};
         const cpu_dtype_loops *loops = &cpu_dtypes[base->dtype];
-        cpu_dtypes[task->dtype].load(&from, s->thread->spare);
-        (task->update.count == 0 ? loops->store : loops->add)(&to, s->thread->spare);
+        const void *values = cpu_load(&from, task->dtype, s->thread->spare);
+        (task->update.count == 0 ? loops->store : loops->add)(&to, values);
         return;
     }
     for (int i = 0; i < rows->count; i++) {
@@ -144,9 +147,8 @@ static void scatter_batch(scatterer *s, const batch *rows) {
         return;
     }
     for (int i = 0; i < rows->count; i++) {
-        const int64_t ahead = rows->offsets[bk_min(i + ROWS_AHEAD, rows->count - 1)];
-        if (ahead != BK_MISSING)
-            __builtin_prefetch((char *)base->data + ahead * bk_dtype_size(base->dtype));
+        cpu_prefetch(base->data, rows->offsets[bk_min(i + ROWS_AHEAD, rows->count - 1)],
+                     bk_dtype_size(base->dtype));
         if (rows->offsets[i] != BK_MISSING)
             scatter_row(s, rows->offsets[i], source_of(s->task, rows, i), -1, NULL);
     }
@@ -161,12 +163,13 @@ static void scatter_share(cpu_thread *thread, const void *context, int64_t share
     const deal *d = context;
     const int64_t total = d->task->target.rows, row_stride = d->task->row_stride;
     const uint32_t shares = d->shares;
-    scatterer s = start(thread, d->task);
-    int64_t buffer[CPU_TILE], mine[CPU_TILE], sources[CPU_TILE];
+    scatterer s;
+    start(&s, thread, d->task);
+    int64_t mine[CPU_TILE], sources[CPU_TILE];
     int kept = 0;
     for (int64_t first = 0; first < total;) {
         const int count = (int)bk_min(CPU_TILE - kept, total - first);
-        const int64_t *offsets = read_offsets(&s, first, count, buffer);
+        const int64_t *offsets = read_offsets(&s, first, count);
         if (shares == 1)
             scatter_batch(&s, &(batch){count, offsets, NULL, first});
         for (int at = 0; shares > 1 && at < count; at += 64) {
@@ -185,6 +188,10 @@ static void scatter_share(cpu_thread *thread, const void *context, int64_t share
     }
 }
 
+void cpu_scatter_alone(cpu_thread *thread, const bk_scatter *scatter) {
+    scatter_share(thread, &(deal){scatter, 1}, 0);
+}
+
 /* For elements too narrow to hold their running value. A hash table of offsets leads to the first
  * row that has each, and `next` to the others. */
 static bk_status scatter_carrying(bk_device *device, const bk_scatter *task) {
@@ -195,11 +202,13 @@ static bk_status scatter_carrying(bk_device *device, const bk_scatter *task) {
     const bk_status status = bk_scratch(device, (slots + 2 * rows) * 8, &scratch);
     if (status != BK_OK)
         return status;
-    scatterer s = start(device->threads, task);
-    int64_t *first = scratch, *next = first + slots, *buffer = next + rows;
-    for (int64_t row = 0; row < rows; row += CPU_TILE)
-        read_offsets(&s, row, (int)bk_min(CPU_TILE, rows - row), buffer + row);
-    const int64_t *offsets = task->target.offsets != NULL ? task->target.offsets : buffer;
+    scatterer s;
+    start(&s, device->threads, task);
+    int64_t *first = scratch, *next = first + slots, *offsets = next + rows;
+    for (int64_t row = 0, count; row < rows; row += count) {
+        count = bk_min(CPU_TILE, rows - row);
+        memcpy(offsets + row, read_offsets(&s, row, (int)count), count * sizeof *offsets);
+    }
     for (int64_t slot = 0; slot < slots; slot++, tick(&s, 1))
         first[slot] = -1;
     for (int64_t row = rows - 1; row >= 0; row--, tick(&s, 1)) {
@@ -225,6 +234,8 @@ bk_status cpu_scatter(bk_device *device, const bk_scatter *scatter) {
     const int size = bk_dtype_size(target->base.dtype);
     if (scatter->carry && size < cpu_classes[bk_dtype_class(target->base.dtype)].size)
         return scatter_carrying(device, scatter);
+    if (cpu_is_histogram(scatter))
+        return cpu_histogram(device, scatter);
     const int64_t span = target->offsets != NULL ? target->highest - target->lowest
                                                  : scatter->ids.length * llabs(scatter->ids.stride);
     const bool shared = target->rows * bk_points(target->shape, 0, target->rank) > 2 * CPU_JOB &&
