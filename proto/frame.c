@@ -202,9 +202,8 @@ static void drop_first_fd(frame_writer *writer) {
     free(entry);
 }
 
-int frame_reserve(frame_writer *writer, const ProtobufCMessage *message, size_t payload_size,
-                  int fd, uint8_t **payload) {
-    const size_t message_size = protobuf_c_message_get_packed_size(message);
+int frame_reserve_bytes(frame_writer *writer, size_t message_size, size_t payload_size, int fd,
+                        uint8_t **message) {
     if (!within_limits(writer->max_message, message_size, payload_size))
         return -EMSGSIZE;
     const size_t size = FRAME_HEADER_SIZE + message_size + payload_size;
@@ -217,10 +216,18 @@ int frame_reserve(frame_writer *writer, const ProtobufCMessage *message, size_t 
     uint8_t *at = writer->queue.data + writer->queue.tail;
     const uint32_t sizes[2] = {htole32((uint32_t)message_size), htole32((uint32_t)payload_size)};
     memcpy(at, sizes, sizeof sizes);
-    protobuf_c_message_pack(message, at + FRAME_HEADER_SIZE);
-    *payload = at + FRAME_HEADER_SIZE + message_size;
+    *message = at + FRAME_HEADER_SIZE;
     writer->queue.tail += size;
     return 0;
+}
+
+int frame_reserve(frame_writer *writer, const ProtobufCMessage *message, size_t payload_size,
+                  int fd, uint8_t **payload) {
+    const int rc = frame_reserve_bytes(writer, protobuf_c_message_get_packed_size(message),
+                                       payload_size, fd, payload);
+    if (rc == 0)
+        *payload += protobuf_c_message_pack(message, *payload);
+    return rc;
 }
 
 int frame_put(frame_writer *writer, const ProtobufCMessage *message, const void *payload,
@@ -303,10 +310,20 @@ static void arena_keep(void *context, void *pointer) {
     (void)pointer;
 }
 
-void *frame_unpack(frame_arena *arena, const ProtobufCMessageDescriptor *type, const frame *from) {
+static void arena_reuse(frame_arena *arena) {
     if (arena->total > SMALL_BLOCK)
         frame_arena_free(arena);
     arena->used = 0;
+}
+
+void *frame_copy(frame_arena *arena, const frame *from) {
+    arena_reuse(arena);
+    void *copy = arena_allocate(arena, from->message_size);
+    return copy != NULL ? memcpy(copy, from->message, from->message_size) : NULL;
+}
+
+void *frame_unpack(frame_arena *arena, const ProtobufCMessageDescriptor *type, const frame *from) {
+    arena_reuse(arena);
     ProtobufCAllocator allocator = {arena_allocate, arena_keep, arena};
     return protobuf_c_message_unpack(type, &allocator, from->message_size, from->message);
 }

@@ -77,6 +77,9 @@ int frame_put(frame_writer *writer, const ProtobufCMessage *message, const void 
 /* The same, but the caller fills *payload before its next call on this writer. */
 int frame_reserve(frame_writer *writer, const ProtobufCMessage *message, size_t payload_size,
                   int fd, uint8_t **payload);
+/* The same for a message that is not protobuf. The caller fills it, and the payload after it. */
+int frame_reserve_bytes(frame_writer *writer, size_t message_size, size_t payload_size, int fd,
+                        uint8_t **message);
 /* Sends what the socket will take. Returns 0 once nothing is left, or -EAGAIN if some is. */
 int frame_send(frame_writer *writer, int socket);
 size_t frame_unsent(const frame_writer *writer);
@@ -94,6 +97,7 @@ typedef struct {
 /* Returns a message of that type, or NULL if it is malformed or needs more than FRAME_MAX_UNPACKED.
  * It does not point into the frame, and lives until the arena is used again or freed. */
 void *frame_unpack(frame_arena *arena, const ProtobufCMessageDescriptor *type, const frame *from);
+void *frame_copy(frame_arena *arena, const frame *from); /* The same, as aligned bytes. */
 void frame_arena_free(frame_arena *arena);
 
 #endif

@@ -1,4 +1,4 @@
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
 
-add_library(daemon-common STATIC parses.c text.c)
-target_link_libraries(daemon-common PUBLIC formats query worker-proto PkgConfig::xxhash unistring)
+add_library(daemon-common STATIC messages.c parses.c text.c)
+target_link_libraries(daemon-common PUBLIC formats query proto PkgConfig::xxhash unistring)

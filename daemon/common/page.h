@@ -16,7 +16,6 @@
 
 enum {
     JOURNAL_FORMAT = 1, /* Of the page's first part, and the pieces that its records describe. */
-    PAGE_VERSION = 1,   /* Of the rest, and worker.proto. */
     PAGE_WITHDRAWALS = 1024,
     JOURNAL_MAX_RECORDS = 1024,
     JOURNAL_COUNT_BITS = 16,
@@ -55,7 +54,6 @@ typedef struct {
     uint8_t rerun[FRAME_MAX_PAYLOAD + 2 * FRAME_MAX_MESSAGE];
 
     /* The rest. These are written by the supervisor. */
-    uint32_t version;
     uint64_t first_memory; /* The worker numbers the memory that it creates from here. */
     /* A job must stop if its sequence is in its slot. The supervisor stores here and then loads
      * position, and the worker does the reverse. So a job not yet seen to have begun never will. */

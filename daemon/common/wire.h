@@ -3,8 +3,8 @@
 #define BULKHEAD_COMMON_WIRE_H
 
 #include "daemon/query/query.h"
+#include "proto/bulkhead.pb-c.h"
 #include "proto/frame.h"
-#include "proto/worker.pb-c.h"
 
 #define CODE(name) BULKHEAD__ERROR__CODE__##name
 typedef Bulkhead__Error__Code error_code;

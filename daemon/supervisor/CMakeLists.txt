@@ -6,7 +6,7 @@ add_library(
   events.c inherit.c jobs.c keep.c kernel.c listener.c locks.c logbook.c loop.c manifest.c metrics.c
   persistence.c pool.c porter.c publish.c query.c recovery.c reload.c request.c restore.c save.c
   settings.c shelf.c status.c store.c transfer.c watchdog.c)
-target_link_libraries(supervisor PUBLIC daemon-common PkgConfig::supervisor_needs)
+target_link_libraries(supervisor PUBLIC catalog-proto daemon-common PkgConfig::supervisor_needs)
 
 add_executable(bulkheadd main.c)
 target_link_libraries(bulkheadd PRIVATE supervisor)

@@ -167,7 +167,7 @@ static step bind_value(request *r, const char *name, const Bulkhead__Argument *a
 
 const char *plan_label(const request *r, size_t variable, char label[MAX_NAME_SIZE + 1]) {
     const plan *p = r->detail;
-    for (size_t i = 0; i < p->order.n_meanings; i++)
+    for (size_t i = 0; i < p->order.meaning_count; i++)
         if (p->meanings[i] == variable)
             return p->parsed->names[i].text;
     const ProtobufCBinaryData name = query_of(r).arguments[variable]->name;
@@ -241,12 +241,12 @@ static step bind_names(request *r, plan *p) {
         if (bound == NULL)
             return STEP_OVER;
         bound->written |= p->parsed->names[i].written;
-        uint32_t variable = 0;
-        while (variable < p->order.n_variables && p->wires[variable] != &bound->wire)
+        uint8_t variable = 0;
+        while (variable < p->order.variable_count && p->wires[variable] != &bound->wire)
             variable++;
-        if (variable == p->order.n_variables)
-            p->wires[p->order.n_variables++] = &bound->wire;
-        p->meanings[p->order.n_meanings++] = variable;
+        if (variable == p->order.variable_count)
+            p->wires[p->order.variable_count++] = &bound->wire;
+        p->meanings[p->order.meaning_count++] = variable;
     }
     return STEP_ON;
 }
@@ -265,7 +265,6 @@ static step check_arguments(request *r) {
 
 static plan *plan_new(request *r, size_t bindings) {
     plan *p = r->detail = must_allocate(sizeof *p + bindings * sizeof p->bindings[0]);
-    worker__evaluate__init(&p->order);
     p->order.variables = p->wires;
     p->order.meanings = p->meanings;
     return p;
@@ -286,14 +285,15 @@ step plan_make(request *r) {
 
     plan *p = plan_new(r, query->n_arguments + (size_t)parsed->name_count);
     p->parsed = parsed;
-    p->order.text = query->text;
+    p->order.text = (const char *)query->text.data;
+    p->order.text_size = query->text.len;
     p->order.bounds = modes[query->bounds];
     if (query->output != NULL) {
         const memory *buffer = share_resolve(r, query->output);
         if (buffer == NULL)
             return STEP_OVER;
-        p->order.output = query->output;
-        p->order.output_memory = buffer->id;
+        p->order.output = (memory_place){buffer->id, (int64_t)query->output->offset};
+        p->order.output_size = (int64_t)query->output->size;
     }
     if (bind_arguments(r, p) == STEP_OVER || bind_names(r, p) == STEP_OVER)
         return STEP_OVER;
@@ -310,7 +310,7 @@ step plan_make_kernel(request *r) {
     if (bind_arguments(r, p) == STEP_OVER)
         return STEP_OVER;
     for (int i = 0; i < p->count; i++)
-        p->wires[p->order.n_variables++] = &p->bindings[i].wire;
+        p->wires[p->order.variable_count++] = &p->bindings[i].wire;
     claims_make(p, &r->claimant);
     return STEP_ON;
 }

@@ -6,7 +6,7 @@
 #define BULKHEAD_SUPERVISOR_CATALOG_H
 
 #include "daemon/common/base.h"
-#include "daemon/common/wire.h"
+#include "daemon/common/messages.h"
 #include "daemon/supervisor/locks.h"
 
 typedef enum { MEMORY_ARRAY, MEMORY_JOURNAL, MEMORY_PAGE, MEMORY_BUFFER } memory_kind;

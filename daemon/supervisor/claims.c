@@ -30,7 +30,7 @@ static bool is_held_long(const entry *named) {
 }
 
 static bool must_park(const plan *p) {
-    for (size_t i = 0; i < p->order.n_variables; i++) {
+    for (size_t i = 0; i < p->order.variable_count; i++) {
         const binding *bound = plan_variable(p, i);
         if (!is_claimed(bound) || !bound->written)
             continue;
@@ -43,7 +43,7 @@ static bool must_park(const plan *p) {
 
 static void claim_all(plan *p) {
     slow = p->is_kernel ? p : slow;
-    for (size_t i = 0; i < p->order.n_variables; i++) {
+    for (size_t i = 0; i < p->order.variable_count; i++) {
         binding *bound = plan_variable(p, i);
         if (!is_claimed(bound))
             continue;

@@ -183,7 +183,6 @@ static void take_request(connection *c, const frame *from) {
     r->arena = arena;
     r->message = message;
     r->payload_size = from->payload_size;
-    worker__job__init(&r->job);
     const uint64_t asked = r->kind == &query_kind    ? message->query->timeout_us
                            : r->kind == &kernel_kind ? message->kernel->timeout_us
                                                      : 0;

@@ -156,7 +156,7 @@ typedef struct {
 
 static step admit_drill(request *r) {
     r->sandboxed = r->message->drill->sandbox;
-    r->job.kind_case = WORKER__JOB__KIND_DRILL;
+    r->job.kind = JOB_DRILL;
     return STEP_ON;
 }
 
@@ -167,11 +167,11 @@ static bool drill_died(request *r, const worker *dead) {
     seen->began = dead->page->began_ns;
     seen->old_pid = dead->pid;
     memcpy(seen->error, dead->cause, sizeof seen->error);
-    r->job.kind_case = WORKER__JOB__KIND_PROBE;
+    r->job.kind = JOB_PROBE;
     return true;
 }
 
-static bool finish_drill(request *r, Worker__Done *done, const frame *from) {
+static bool finish_drill(request *r, const job_done *done, const frame *from) {
     (void)done;
     (void)from;
     const drill *seen = r->detail;

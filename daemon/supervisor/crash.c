@@ -51,9 +51,9 @@ void trace_clear(trace *held) {
     *held = (trace){0};
 }
 
-bool trace_note(worker *w, const Worker__Trace *said, const frame *from) {
+bool trace_note(worker *w, const trace_report *said, const frame *from) {
     trace *held = &w->trace;
-    if (said->form >= BK_FORM_COUNT || said->shape.len != sizeof held->shape)
+    if (said->form >= BK_FORM_COUNT)
         return false;
     if (said->sequence != held->sequence || said->form == BK_TASK)
         trace_clear(held);
@@ -61,7 +61,7 @@ bool trace_note(worker *w, const Worker__Trace *said, const frame *from) {
     if (said->kernel[0] != '\0') {
         free(held->kernel);
         held->kernel = text_mend(must_copy(said->kernel, strnlen(said->kernel, MAX_SYMBOL_SIZE)));
-        memcpy(&held->shape, said->shape.data, sizeof held->shape);
+        held->shape = said->shape;
     }
     free(held->code[said->form].data);
     held->code[said->form].data = must_copy(from->payload, from->payload_size);
@@ -157,10 +157,10 @@ static void copy_next_piece(crash *c) {
     loop_again();
 }
 
-static bool finish_piece(request *r, Worker__Done *done, const frame *from) {
+static bool finish_piece(request *r, const job_done *done, const frame *from) {
     crash *c = r->crash;
     (void)done;
-    if (from->payload_size != r->job.copy->size)
+    if (from->payload_size != r->job.copy.size)
         return false;
     if (c == NULL)
         return true;
@@ -236,7 +236,7 @@ static size_t keep_operand(crash *c, const request *r, const binding *bound, jso
     memcpy(header->shape, layout->shape, layout->rank * sizeof layout->shape[0]);
 
     /* What the client sent is its own again after the reply, so a payload's worth is taken now. */
-    if (size == 0 || bound->wire.memory == 0) {
+    if (size == 0 || bound->wire.place.memory == 0) {
         if (size > 0)
             memcpy(data, r->payload + bound->offset, size);
         each->copied = size;
@@ -245,7 +245,7 @@ static size_t keep_operand(crash *c, const request *r, const binding *bound, jso
         *at_once -= size;
         each->copied = size;
     } else {
-        each->from = memory_hold(memory_list_find(&r->needs, bound->wire.memory));
+        each->from = memory_hold(memory_list_find(&r->needs, bound->wire.place.memory));
         each->offset = bound->offset;
         each->writes = each->from->writes;
         each->may_change = bound->buffer != NULL || r->committed ||
@@ -268,7 +268,7 @@ static void add_operands(crash *c, const request *r, const plan *p, size_t room)
     const bool keeps = room > 0;
     size_t at_once = FRAME_MAX_PAYLOAD;
     json_object *list = add(c->index, "operands", json_object_new_array());
-    for (size_t i = 0; i < p->order.n_variables; i++) {
+    for (size_t i = 0; i < p->order.variable_count; i++) {
         const binding *bound = plan_variable(p, i);
         const bool is_number = bound->wire.kind == BQ_NUMBER;
         char label[MAX_NAME_SIZE + 1];
@@ -282,8 +282,8 @@ static void add_operands(crash *c, const request *r, const plan *p, size_t room)
                                          : NULL);
         json_object *shape =
             add(row, "shape", bound->wire.has_array ? json_object_new_array() : NULL);
-        for (size_t d = 0; d < bound->wire.n_shape; d++)
-            json_object_array_add(shape, json_object_new_int64(bound->wire.shape[d]));
+        for (int d = 0; bound->wire.has_array && d < bound->wire.layout.rank; d++)
+            json_object_array_add(shape, json_object_new_int64(bound->wire.layout.shape[d]));
         add(row, "value", NULL);
         add(row, "file", NULL);
         add(row, "exact", NULL);
@@ -307,16 +307,15 @@ static void add_request(crash *c, const request *r, size_t room) {
         return;
     }
     const plan *p = r->detail;
-    const ProtobufCBinaryData text = p->order.text;
     add_text(c->index, "request", is_kernel ? "kernel" : "statement");
-    add_file(c, is_kernel ? REPORT_SOURCE : REPORT_STATEMENT, must_copy(text.data, text.len),
-             text.len);
+    add_file(c, is_kernel ? REPORT_SOURCE : REPORT_STATEMENT,
+             must_copy(p->order.text, p->order.text_size), p->order.text_size);
     if (is_kernel) {
         add_text(c->index, "entry", p->order.entry);
     } else {
         add_text(c->index, "bounds", modes[p->order.bounds]);
         json_object *meanings = add(c->index, "meanings", json_object_new_array());
-        for (size_t i = 0; i < p->order.n_meanings; i++)
+        for (size_t i = 0; i < p->order.meaning_count; i++)
             json_object_array_add(meanings, json_object_new_int64(p->meanings[i]));
     }
     add_operands(c, r, p, room);

@@ -17,7 +17,7 @@ void crash_release(request *culprit);
 void crashes_stop(void);
 
 /* Notes what a worker is about to run. Returns false if that makes no sense. */
-bool trace_note(worker *w, const Worker__Trace *said, const frame *from);
+bool trace_note(worker *w, const trace_report *said, const frame *from);
 void trace_clear(trace *held);
 
 /* archive.c. Errands use the disk in another thread, one at a time and in the order added. So

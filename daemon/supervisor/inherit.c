@@ -276,9 +276,9 @@ static void submit_if(bool ready, request *r) {
 
 static void undo(worker_page *page) {
     static const request_kind undo_kind = {0};
-    static Worker__Evaluate nothing = WORKER__EVALUATE__INIT;
+    static query_order nothing;
     request *r = settler_new(&undo_kind);
-    r->job.evaluate = &nothing;
+    r->job.query = &nothing;
     r->stop = CODE(CANCELLED);
     size_t count = 0;
     for (size_t i = 0; i < page_record_count(page) && i < JOURNAL_MAX_RECORDS; i++) {

@@ -27,10 +27,10 @@ int jobs_array_room(void) {
     return room > 0 ? room : 0;
 }
 
-void worker_send(worker *w, const Worker__Command *command, const void *payload, size_t size,
+void worker_send(worker *w, const worker_command *command, const void *payload, size_t size,
                  int fd) {
     const int rc =
-        w->state < WORKER_DYING ? frame_put(&w->link.writer, &command->base, payload, size, fd) : 0;
+        w->state < WORKER_DYING ? command_put(&w->link.writer, command, payload, size, fd) : 0;
     if (rc != 0)
         pool_condemn(w, false, "a command could not be sent: %s", strerror(-rc));
 }
@@ -47,24 +47,15 @@ static void note_attached(worker *w, memory *held) {
 static void attach(worker *w, memory *held) {
     if ((held->attached & bit(w)) != 0 || held->kind == MEMORY_PAGE || held->fd < 0)
         return;
-    Worker__Attach order = WORKER__ATTACH__INIT;
-    order.memory = held->id;
-    order.size = held->size;
-    order.host = held->kind == MEMORY_BUFFER;
-    Worker__Command command = WORKER__COMMAND__INIT;
-    command.kind_case = WORKER__COMMAND__KIND_ATTACH;
-    command.attach = &order;
-    worker_send(w, &command, NULL, 0, held->fd);
+    const attach_order order = {held->id, held->size, held->kind == MEMORY_BUFFER};
+    worker_send(w, &(worker_command){COMMAND_ATTACH, .attach = order}, NULL, 0, held->fd);
     note_attached(w, held);
 }
 
 static void detach(worker *w, memory *held) {
     if ((held->attached & bit(w)) == 0)
         return;
-    Worker__Command command = WORKER__COMMAND__INIT;
-    command.kind_case = WORKER__COMMAND__KIND_DETACH;
-    command.detach = held->id;
-    worker_send(w, &command, NULL, 0, -1);
+    worker_send(w, &(worker_command){COMMAND_DETACH, .detach = held->id}, NULL, 0, -1);
     held->attached &= ~bit(w);
     w->attached -= memory_charge(held);
     loop_again();
@@ -78,7 +69,6 @@ void jobs_memory_made(memory *made) {
 }
 
 void jobs_memory_freed(memory *freed) {
-
     for (int i = 0; i < pool_extent; i++) {
         worker *w = pool[i];
         if (w != NULL && w->unsent == freed)
@@ -92,17 +82,14 @@ void jobs_memory_freed(memory *freed) {
 void jobs_forget(worker *w) {
     for (memory *held = memory_first(); held != NULL; held = held->next)
         held->attached &= ~bit(w);
-    memory_drop(w->standing);
+    memory_list_clear(&w->pieces);
     memory_drop(w->kept_page);
-    w->standing = w->kept_page = NULL;
+    w->kept_page = NULL;
 }
 
-static uint64_t send_job(worker *w, Worker__Job *job, const void *payload, size_t size) {
-    Worker__Command command = WORKER__COMMAND__INIT;
-    command.kind_case = WORKER__COMMAND__KIND_JOB;
-    command.job = job;
+static uint64_t send_job(worker *w, job_order *job, const void *payload, size_t size) {
     job->sequence = ++w->last_sequence;
-    worker_send(w, &command, payload, size, -1);
+    worker_send(w, &(worker_command){COMMAND_JOB, .job = *job}, payload, size, -1);
     return job->sequence;
 }
 
@@ -121,8 +108,7 @@ static void dispatch(worker *w, request *r) {
     for (size_t i = 0; i < r->needs.count; i++)
         attach(w, r->needs.items[i]);
     if (r->undo != NULL) {
-        Worker__Job undo = WORKER__JOB__INIT;
-        undo.kind_case = WORKER__JOB__KIND_UNDO;
+        job_order undo = {.kind = JOB_UNDO};
         for (size_t i = 0; i < r->created.count; i++)
             attach(w, r->created.items[i]);
         r->sequence = send_job(w, &undo, r->undo, r->undo_count * sizeof *r->undo);
@@ -163,11 +149,8 @@ void jobs_flush(worker *w) {
         for (int i = 0; i < ATTACHES_A_TURN && w->unsent != NULL; i++, w->unsent = w->unsent->next)
             if (w->unsent->kind != MEMORY_JOURNAL)
                 attach(w, w->unsent);
-        if (w->unsent == NULL && w->warm_sequence == 0) {
-            Worker__Job check = WORKER__JOB__INIT;
-            check.kind_case = WORKER__JOB__KIND_CHECK;
-            w->warm_sequence = send_job(w, &check, NULL, 0);
-        }
+        if (w->unsent == NULL && w->warm_sequence == 0)
+            w->warm_sequence = send_job(w, &(job_order){.kind = JOB_CHECK}, NULL, 0);
     }
     const int rc = frame_send(&w->link.writer, w->link.fd);
     if (rc == -EAGAIN)
@@ -238,29 +221,30 @@ bool job_withdraw(request *r) {
     return latest_begun(r) < r->sequence;
 }
 
-bool jobs_created(worker *w, const Worker__Created *created, int fd) {
+bool jobs_created(worker *w, const created_report *created, int fd) {
     request *r = job_find(w, created->sequence);
-    const bool standing = created->sequence == 0 && created->journal && w->standing == NULL;
-    if (fd < 0 || created->size <= 0 || created->size > INT64_MAX / 2 || (!standing && r == NULL)) {
+    const bool piece = created->sequence == 0;
+    if (fd < 0 || created->size <= 0 || created->size > INT64_MAX / 2 ||
+        (piece ? w->pieces.count > JOURNAL_MAX_RECORDS + 1 : r == NULL)) {
         loop_close_fd(fd);
         return false;
     }
-    memory *made = memory_new(created->journal ? MEMORY_JOURNAL : MEMORY_ARRAY, created->memory, fd,
-                              created->size);
+    memory *made =
+        memory_new(piece ? MEMORY_JOURNAL : MEMORY_ARRAY, created->memory, fd, created->size);
     note_attached(w, made);
     keep_created(w, r, made);
-    if (standing) {
-        w->standing = made;
-    } else {
-        memory_list_add(&r->created, made);
-        memory_drop(made);
-    }
+    memory_list_add(piece ? &w->pieces : &r->created, made);
+    memory_drop(made);
     return true;
 }
 
-bool jobs_done(worker *w, Worker__Done *done, const frame *from) {
+bool jobs_released(worker *w, uint64_t piece) {
+    return memory_list_remove(&w->pieces, piece);
+}
+
+bool jobs_done(worker *w, const job_done *done, const frame *from) {
     request *r = job_find(w, done->sequence);
-    const Bulkhead__Error *error = done->error;
+    const char *error = done->code != 0 ? done->message : NULL;
     if (r == NULL) /* Only a withdrawn job may have no request. */
         return (error != NULL || done->handed_back) && done->sequence <= w->last_sequence;
     if (done->handed_back) {
@@ -271,11 +255,11 @@ bool jobs_done(worker *w, Worker__Done *done, const frame *from) {
         return true;
     }
     if (r->committed && error != NULL) {
-        recovery_give_up(r, error->message);
+        recovery_give_up(r, error);
         return true;
     }
     if (r->undo != NULL) {
-        recovery_undone(r, error != NULL ? error->message : NULL);
+        recovery_undone(r, error);
         return true;
     }
     if (error == NULL) {
@@ -284,12 +268,12 @@ bool jobs_done(worker *w, Worker__Done *done, const frame *from) {
         if (!r->kind->finish(r, done, from))
             return false;
         keep_accept(r);
-    } else if (error->code == CODE(CANCELLED) && r->stop != 0) {
+    } else if (done->code == CODE(CANCELLED) && r->stop != 0) {
         request_fail_stopped(r);
     } else {
         if (r->kind->failed != NULL)
-            r->kind->failed(r, error);
-        request_fail(r, error->code, "%s", error->message);
+            r->kind->failed(r, done);
+        request_fail(r, done->code, "%s", error);
     }
     if (r->conn != NULL && !r->sandboxed)
         connection_charge(r->conn, done->busy_ns);

@@ -40,8 +40,8 @@ static void resume_deferred(worker *w) {
         if (late == NULL || !store_has_confirmed(late->ticket))
             continue;
         r->deferred = NULL;
-        Worker__Report *report = frame_unpack(&arena, &worker__report__descriptor, &late->frame);
-        if (report == NULL || !jobs_done(w, report->done, &late->frame))
+        const worker_report *report = report_unpack(&arena, &late->frame);
+        if (report == NULL || !jobs_done(w, &report->done, &late->frame))
             pool_condemn(w, true, "it sent a report that makes no sense");
         free(late);
     }
@@ -135,7 +135,7 @@ void keep_created(worker *w, const request *r, memory *made) {
         keep(made);
         w->piece_id = made->id;
         w->piece_ticket = made->ticket;
-    } else if (r->job.kind_case == WORKER__JOB__KIND_CREATE) {
+    } else if (r->job.kind == JOB_CREATE) {
         keep(made); /* It is confirmed while it is being filled. */
     }
 }
@@ -159,12 +159,12 @@ void keep_forget(memory *freed) {
     store_remove(freed->id, freed->ticket);
 }
 
-bool keep_defer(request *r, const Worker__Done *done, const frame *from) {
+bool keep_defer(request *r, const job_done *done, const frame *from) {
     uint64_t ticket = 0;
-    for (size_t i = 0; on && i < done->n_changes; i++) {
-        const Worker__Change *change = done->changes[i];
-        memory *made = change->array_case == WORKER__CHANGE__ARRAY_CREATED
-                           ? memory_list_find(&r->created, change->created->handle)
+    for (size_t i = 0; on && i < done->change_count; i++) {
+        const name_change *change = &done->changes[i];
+        memory *made = change->kind == CHANGE_CREATED
+                           ? memory_list_find(&r->created, change->created.at)
                            : NULL;
         if (made != NULL) {
             keep(made);

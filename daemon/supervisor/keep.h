@@ -24,7 +24,7 @@ bool keep_secure(memory *held); /* Accepts NULL. */
 void keep_forget(memory *freed);
 
 /* Returns true if the job's Done must wait for the store. It then comes to jobs_done again. */
-bool keep_defer(request *r, const Worker__Done *done, const frame *from);
+bool keep_defer(request *r, const job_done *done, const frame *from);
 bool keep_drop_deferred(request *r); /* Returns whether there was one. */
 /* Makes the job's writes in place and its changes of name last, in one step. */
 void keep_accept(const request *r);

@@ -105,9 +105,9 @@ static step claim_kernel(request *r) {
     if (next != STEP_ON)
         return next;
     plan *p = r->detail;
-    p->shape = shape;
-    p->order.shape = (ProtobufCBinaryData){sizeof p->shape, (uint8_t *)&p->shape};
-    p->order.text = asked->source;
+    p->order.shape = shape;
+    p->order.text = (const char *)asked->source.data;
+    p->order.text_size = asked->source.len;
     p->order.entry = must_copy(asked->entry.data, asked->entry.len);
     return STEP_ON;
 }
@@ -160,10 +160,10 @@ static step admit_kernel(request *r) {
     plan_describe(r, p);
     r->promised = FRAME_MAX_PAYLOAD;
     r->sandboxed = true;
-    r->job.kind_case = WORKER__JOB__KIND_KERNEL;
-    r->job.kernel = &p->order;
-    if (new_arrays >
-        0) /* Its shared locks would not keep the connection's later reads behind it. */
+    r->job.kind = JOB_KERNEL;
+    r->job.query = &p->order;
+    /* Its shared locks would not keep the connection's later reads behind it. */
+    if (new_arrays > 0)
         r->conn->barrier = r;
     return STEP_ON;
 }
@@ -183,8 +183,8 @@ static void end_kernel(request *r) {
     const plan *p = r->detail;
     if (r->conn->barrier == r)
         r->conn->barrier = NULL;
-    if (p != NULL && p->order.entry != protobuf_c_empty_string)
-        free(p->order.entry);
+    if (p != NULL)
+        free((char *)p->order.entry);
     plan_end(r);
 }
 

@@ -21,20 +21,19 @@ typedef struct {
     entry *entry;
     claim claim;
 
-    Worker__Variable wire;
+    variable_order wire;
 } binding;
 
 typedef struct plan {
     parse *parsed; /* NULL for a kernel. */
     bool is_kernel, is_parked;
     bool is_writer; /* It has claimed a name that it writes. */
-    bk_shape shape;
     claimant *who;
     struct plan *prev, *next; /* Among the parked. */
 
-    Worker__Evaluate order;
-    Worker__Variable *wires[BQ_MAX_NAMES];
-    uint32_t meanings[BQ_MAX_NAMES];
+    query_order order;
+    variable_order *wires[BQ_MAX_NAMES];
+    uint8_t meanings[BQ_MAX_NAMES];
     int count;
     binding bindings[];
 } plan;
@@ -69,6 +68,6 @@ void claims_review(void); /* Call it after unpinning an array. */
 step plan_fail_damaged(request *r, const binding *bound);
 /* Tells the job of each variable, and notes the memory that it needs. */
 void plan_describe(request *r, plan *p);
-bool plan_finish(request *r, Worker__Done *done, const frame *from);
+bool plan_finish(request *r, const job_done *done, const frame *from);
 
 #endif

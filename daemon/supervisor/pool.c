@@ -186,7 +186,7 @@ static void fence(worker *w) {
 }
 
 /* The budget leaves room for the contexts of the whole pool, a dying worker and a sandbox. */
-static bool adopt_device(const Worker__Ready *ready) {
+static bool adopt_device(const ready_report *ready) {
     const int64_t host = (int64_t)host_memory();
     const int64_t available = ready->available + ledger.stored; /* Which is inherited. */
     const int64_t room =
@@ -206,10 +206,8 @@ static bool adopt_device(const Worker__Ready *ready) {
     return true;
 }
 
-static void on_ready(worker *w, const Worker__Ready *ready) {
-    if (strcmp(ready->version, BULKHEAD_VERSION) != 0)
-        pool_condemn(w, false, "it is version %s, not " BULKHEAD_VERSION, ready->version);
-    else if (device.name[0] == '\0' && !adopt_device(ready))
+static void on_ready(worker *w, const ready_report *ready) {
+    if (device.name[0] == '\0' && !adopt_device(ready))
         pool_condemn(w, false, "the device has too little free memory for the pool's contexts");
     w->state = worker_next(w->state, WORKER_READY);
 }
@@ -230,21 +228,25 @@ static void on_warm(worker *w) {
 
 /* Returns false if the report makes no sense. */
 static bool take_report(worker *w, const frame *from) {
-    Worker__Report *report = frame_unpack(&arena, &worker__report__descriptor, from);
-    switch (report != NULL ? report->kind_case : WORKER__REPORT__KIND__NOT_SET) {
-    case WORKER__REPORT__KIND_READY:
-        on_ready(w, report->ready);
+    const worker_report *report = report_unpack(&arena, from);
+    if (report == NULL)
+        return false;
+    switch (report->kind) {
+    case REPORT_READY:
+        on_ready(w, &report->ready);
         return true;
-    case WORKER__REPORT__KIND_CREATED:
-        return jobs_created(w, report->created, frame_take_fd(&w->link.reader));
-    case WORKER__REPORT__KIND_DONE:
-        if (report->done->sequence != w->warm_sequence)
-            return jobs_done(w, report->done, from);
+    case REPORT_CREATED:
+        return jobs_created(w, &report->created, frame_take_fd(&w->link.reader));
+    case REPORT_RELEASED:
+        return jobs_released(w, report->released);
+    case REPORT_DONE:
+        if (report->done.sequence != w->warm_sequence)
+            return jobs_done(w, &report->done, from);
         on_warm(w);
         return true;
-    case WORKER__REPORT__KIND_TRACE:
-        return trace_note(w, report->trace, from);
-    case WORKER__REPORT__KIND_FAULT:
+    case REPORT_TRACE:
+        return trace_note(w, &report->trace, from);
+    case REPORT_FAULT:
         pool_condemn(w, true, "%s", "");
         if (w->cause[0] == '\0') {
             snprintf(w->cause, sizeof w->cause, "%s", report->fault);
@@ -333,13 +335,12 @@ static int make_page(worker *w) {
         close(fd);
         return rc;
     }
-    w->page->version = PAGE_VERSION;
     w->page->first_memory = (++spawned << MEMORY_ID_BITS) + 1;
     return fd;
 }
 
 static int launch(worker *w, char *program, int socket) {
-    char *arguments[] = {program, NULL};
+    char *arguments[] = {program, BULKHEAD_VERSION, NULL};
     uv_stdio_container_t stdio[] = {
         [STDIN_FILENO] = {UV_IGNORE, {0}},
         [STDOUT_FILENO] = {UV_INHERIT_FD, {.fd = STDERR_FILENO}},
@@ -356,15 +357,8 @@ static int launch(worker *w, char *program, int socket) {
 }
 
 static void send_setup(worker *w, int page_fd) {
-    Worker__Setup setup = WORKER__SETUP__INIT;
-    setup.ordinal = ordinal;
-    setup.cache_dir = cache_dir != NULL && on_gpu ? cache_dir : "";
-    setup.poll_ns = config.poll_ns;
-    setup.sandbox = w->sandbox;
-    Worker__Command command = WORKER__COMMAND__INIT;
-    command.kind_case = WORKER__COMMAND__KIND_SETUP;
-    command.setup = &setup;
-    worker_send(w, &command, NULL, 0, page_fd);
+    const setup_order setup = {ordinal, w->sandbox, config.poll_ns, on_gpu ? cache_dir : NULL};
+    worker_send(w, &(worker_command){COMMAND_SETUP, .setup = setup}, NULL, 0, page_fd);
 }
 
 static void spawn(int slot, bool as_sandbox) {

@@ -33,7 +33,7 @@ struct worker {
     uv_process_t process;
     channel link;
     worker_page *page;
-    memory *standing;                /* Its standing piece of the journal. */
+    memory_list pieces;              /* Of its journal. */
     memory *kept_page;               /* If there is a descriptor store. */
     uint64_t piece_id, piece_ticket; /* Of its latest piece. */
 
@@ -96,13 +96,14 @@ void jobs_dispatch(void);
 request *jobs_for_sandbox(void); /* The first that is waiting for it, or NULL. */
 /* Sends a worker some of the memory that it lacks, then all that is queued. */
 void jobs_flush(worker *w);
-bool jobs_created(worker *w, const Worker__Created *created, int fd); /* Takes the fd. */
-bool jobs_done(worker *w, Worker__Done *done, const frame *from);
+bool jobs_created(worker *w, const created_report *created, int fd); /* Takes the fd. */
+bool jobs_released(worker *w, uint64_t piece);
+bool jobs_done(worker *w, const job_done *done, const frame *from);
 void jobs_forget(worker *w); /* It is fenced, and has no memory any more. */
 int jobs_array_room(void);   /* How many more arrays there may be, once all jobs are over. */
 void jobs_memory_made(memory *made);
 void jobs_memory_freed(memory *freed);
-void worker_send(worker *w, const Worker__Command *command, const void *payload, size_t size,
+void worker_send(worker *w, const worker_command *command, const void *payload, size_t size,
                  int fd);
 
 /* recovery.c */

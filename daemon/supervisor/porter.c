@@ -51,10 +51,10 @@ void porter_call(void (*function)(void *argument), void *argument) {
     asked_with = NULL;
 }
 
-static bool finish_job(request *r, Worker__Done *done, const frame *from) {
+static bool finish_job(request *r, const job_done *done, const frame *from) {
     (void)done;
     (void)from;
-    if (r->job.kind_case == WORKER__JOB__KIND_CREATE) {
+    if (r->job.kind == JOB_CREATE) {
         if (r->created.count != 1 || r->created.items[0]->size != r->job.create)
             return false;
         job.item->array = array_new(&job.item->saved.layout, r->created.items[0]);
@@ -62,9 +62,9 @@ static bool finish_job(request *r, Worker__Done *done, const frame *from) {
     return job.ok = true;
 }
 
-static void note_failure(request *r, const Bulkhead__Error *error) {
+static void note_failure(request *r, const job_done *done) {
     (void)r;
-    snprintf(job.why, WHY_SIZE, "array '%s': %s", job.item->name, error->message);
+    snprintf(job.why, WHY_SIZE, "array '%s': %s", job.item->name, done->message);
 }
 
 static void end_job(request *r) {
@@ -99,7 +99,7 @@ static void order_creation(void *order) {
         to->array = array_new(&to->saved.layout, NULL);
         job.ok = true;
     } else if (job_new(order) != NULL) {
-        job.request->job.kind_case = WORKER__JOB__KIND_CREATE;
+        job.request->job.kind = JOB_CREATE;
         job.request->job.create = job.request->estimate = size;
         job_submit(job.request);
     }

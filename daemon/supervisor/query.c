@@ -33,9 +33,9 @@ static bool peek(void *context, const bq_array *argument, int64_t offset, void *
 
 /* Of all that the guards depend on, short of the bytes of arguments. */
 static uint64_t admission_key(const plan *p) {
-    uint64_t key = XXH3_64bits_withSeed(p->order.text.data, p->order.text.len, p->order.bounds);
-    key = XXH3_64bits_withSeed(p->meanings, p->order.n_meanings * sizeof *p->meanings, key);
-    for (size_t i = 0; i < p->order.n_variables; i++) {
+    uint64_t key = XXH3_64bits_withSeed(p->order.text, p->order.text_size, p->order.bounds);
+    key = XXH3_64bits_withSeed(p->meanings, p->order.meaning_count * sizeof *p->meanings, key);
+    for (size_t i = 0; i < p->order.variable_count; i++) {
         const bq_variable *variable = &plan_variable(p, i)->variable;
         const bq_array *layout = variable->array;
         const int form[] = {variable->kind, variable->is_scalar,
@@ -52,7 +52,7 @@ static uint64_t admission_key(const plan *p) {
 /* A damaged array is hidden, as if its name were free. So it can be replaced, but never read. */
 static bq_status guard(request *r, plan *p, bool show_damaged) {
     bq_variable *variables[BQ_MAX_NAMES];
-    for (size_t i = 0; i < p->order.n_variables; i++) {
+    for (size_t i = 0; i < p->order.variable_count; i++) {
         binding *bound = plan_variable(p, i);
         if (bound->entry == NULL)
             continue;
@@ -71,7 +71,7 @@ static bq_status guard(request *r, plan *p, bool show_damaged) {
         outcome.needs = known->needs;
         return BQ_NEEDS_DATA;
     }
-    for (size_t i = 0; i < p->order.n_meanings; i++)
+    for (size_t i = 0; i < p->order.meaning_count; i++)
         variables[i] = &plan_variable(p, p->meanings[i])->variable;
     const bq_request asked = {p->parsed->query, variables, p->order.bounds, .peek = peek,
                               .context = r};
@@ -97,11 +97,55 @@ step plan_fail_damaged(request *r, const binding *bound) {
                             : "could not be brought back when the daemon started");
 }
 
-static step reply_with_result(request *r, Bulkhead__Result *result, const void *payload,
-                              size_t size) {
+static memory *memory_of(const request *r, const placed_array *placed) {
+    return placed->place == PLACED_IN_MEMORY && layout_size(&placed->layout) > 0
+               ? memory_list_find(&r->created, placed->at)
+               : NULL;
+}
+
+static array *adopt(const request *r, const placed_array *placed) {
+    return array_new(&placed->layout, memory_of(r, placed));
+}
+
+/* An array in new memory gets a handle. */
+static Bulkhead__Array describe_result(request *r, placed_array *placed, Bulkhead__Range *range) {
+    Bulkhead__Array wire = wire_array(&placed->layout);
+    switch (placed->place) {
+    case PLACED_NOWHERE:
+        break;
+    case PLACED_IN_PAYLOAD:
+        wire.place_case = BULKHEAD__ARRAY__PLACE_PAYLOAD_OFFSET;
+        wire.payload_offset = placed->at;
+        break;
+    case PLACED_IN_OUTPUT:
+        *range = (Bulkhead__Range)BULKHEAD__RANGE__INIT;
+        range->buffer = r->message->query->output->buffer;
+        range->offset = placed->at;
+        range->size = (uint64_t)layout_size(&placed->layout);
+        wire.place_case = BULKHEAD__ARRAY__PLACE_SHARED;
+        wire.shared = range;
+        break;
+    case PLACED_IN_MEMORY:
+        wire.place_case = BULKHEAD__ARRAY__PLACE_HANDLE;
+        wire.handle = handle_new(r->conn, adopt(r, placed), true)->id;
+        break;
+    }
+    return wire;
+}
+
+static step reply_with_result(request *r, const job_done *done, const void *payload, size_t size) {
+    Bulkhead__Array arrays[BQ_MAX_RESULTS], *list[BQ_MAX_RESULTS];
+    Bulkhead__Range ranges[BQ_MAX_RESULTS];
+    Bulkhead__Result result = BULKHEAD__RESULT__INIT;
+    for (size_t i = 0; i < done->result_count; i++) {
+        arrays[i] = describe_result(r, &done->results[i], &ranges[i]);
+        list[result.n_arrays++] = &arrays[i];
+    }
+    result.arrays = list;
+    result.structure = (char *)done->structure;
     Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
     reply.kind_case = BULKHEAD__REPLY__KIND_RESULT;
-    reply.result = result;
+    reply.result = &result;
     return request_reply(r, &reply, payload, size);
 }
 
@@ -114,23 +158,17 @@ static step answer_on_the_spot(request *r, plan *p) {
             catalog_set(bound->entry,
                         now != NULL ? array_hold(((const binding *)now->owner)->array) : NULL);
     }
-    Bulkhead__Array arrays[BQ_MAX_RESULTS], *list[BQ_MAX_RESULTS];
-    Bulkhead__Result result = BULKHEAD__RESULT__INIT;
-    for (int i = 0; i < outcome.result_count; i++) {
-        arrays[i] = wire_array(&outcome.results[i]);
-        list[result.n_arrays++] = &arrays[i];
-    }
-    result.arrays = list;
-    result.structure = outcome.structure;
-    return reply_with_result(r, &result, NULL, 0);
+    placed_array results[BQ_MAX_RESULTS];
+    job_done done = {.structure = outcome.structure, .results = results};
+    for (int i = 0; i < outcome.result_count; i++)
+        results[done.result_count++] = (placed_array){outcome.results[i], .place = PLACED_NOWHERE};
+    return reply_with_result(r, &done, NULL, 0);
 }
 
 static void describe_variable(request *r, binding *bound, bool may_write) {
     const bq_variable *variable = &bound->variable;
-    Worker__Variable *wire = &bound->wire;
-    worker__variable__init(wire);
-    wire->kind = variable->kind;
-    wire->is_scalar = variable->is_scalar;
+    variable_order *wire = &bound->wire;
+    *wire = (variable_order){variable->kind, .is_scalar = variable->is_scalar};
     /* An upload may become a stored array, and be written, in this very request. */
     wire->writable =
         may_write && (variable->kind == BQ_UPLOAD || (bound->entry != NULL && bound->written));
@@ -138,7 +176,7 @@ static void describe_variable(request *r, binding *bound, bool may_write) {
     if (bound->entry != NULL)
         wire->stored_name = bound->entry->name;
     if (variable->kind == BQ_NUMBER)
-        wire->number = (ProtobufCBinaryData){sizeof variable->number, (uint8_t *)&variable->number};
+        wire->number = variable->number;
     if (variable->array == NULL)
         return;
     const memory *held = bound->array != NULL ? bound->array->memory : bound->buffer;
@@ -149,22 +187,19 @@ static void describe_variable(request *r, binding *bound, bool may_write) {
     if (wire->writable && bound->entry != NULL)
         catalog_touch(bound->entry);
     wire->has_array = true;
-    wire->dtype = bound->layout.dtype;
-    wire->n_shape = (size_t)bound->layout.rank;
-    wire->shape = bound->layout.shape;
-    wire->memory = held != NULL ? held->id : 0;
-    wire->offset = bound->offset;
+    wire->layout = bound->layout;
+    wire->place = (memory_place){held != NULL ? held->id : 0, bound->offset};
 }
 
 void plan_describe(request *r, plan *p) {
     const int own = handle_room(r->conn), all = jobs_array_room();
     p->order.max_handles = (uint32_t)(own < all ? own : all);
-    for (size_t i = 0; i < p->order.n_variables; i++)
+    for (size_t i = 0; i < p->order.variable_count; i++)
         describe_variable(r, plan_variable(p, i), !p->is_kernel);
 }
 
 static bool is_quick(const plan *p) {
-    const uint64_t output = p->order.output != NULL ? p->order.output->size : 0;
+    const uint64_t output = (uint64_t)p->order.output_size;
     return !p->parsed->writes && outcome.needs.complete && !outcome.needs.waits &&
            outcome.needs.points <= QUICK_POINTS &&
            outcome.needs.scratch_size <= FRAME_MAX_PAYLOAD &&
@@ -182,7 +217,7 @@ static int64_t repeat_room(const plan *p) {
 }
 
 static step order_evaluation(request *r, plan *p) {
-    const uint64_t output = p->order.output != NULL ? p->order.output->size : 0;
+    const uint64_t output = (uint64_t)p->order.output_size;
     const uint64_t results = (uint64_t)outcome.needs.result_size;
     int new_arrays = 0;
     for (int i = 0; i < p->count; i++) {
@@ -205,8 +240,8 @@ static step order_evaluation(request *r, plan *p) {
     const uint64_t padded = results + (uint64_t)RESULT_ALIGNMENT * BQ_MAX_RESULTS;
     r->promised = outcome.needs.complete && padded < FRAME_MAX_PAYLOAD ? padded : FRAME_MAX_PAYLOAD;
     plan_describe(r, p);
-    r->job.kind_case = WORKER__JOB__KIND_EVALUATE;
-    r->job.evaluate = &p->order;
+    r->job.kind = JOB_EVALUATE;
+    r->job.query = &p->order;
     r->job.quick = is_quick(p);
     p->order.repeat_room = repeat_room(p);
     return STEP_ON;
@@ -235,93 +270,70 @@ static step admit_query(request *r) {
     return request_fail(r, (error_code)status, "%s", outcome.error.message);
 }
 
-/* Reads an array that a worker describes. Its memory is NULL unless it has a handle. */
-static bool read_reported(const request *r, const Bulkhead__Array *wire, bq_array *layout,
-                          memory **held) {
-    *held = NULL;
-    if (!layout_of(wire, layout))
-        return false;
-    if (wire->place_case != BULKHEAD__ARRAY__PLACE_HANDLE || layout_size(layout) == 0)
-        return true;
-    *held = memory_list_find(&r->created, wire->handle);
-    return *held != NULL && (*held)->kind == MEMORY_ARRAY && (*held)->size == layout_size(layout);
-}
-
-static array *adopt(const request *r, const Bulkhead__Array *wire) {
-    bq_array layout;
-    memory *held;
-    return read_reported(r, wire, &layout, &held) ? array_new(&layout, held) : NULL;
-}
-
-static bool report_is_sound(const request *r, const Worker__Done *done) {
+static bool is_sound(const request *r, const placed_array *placed) {
     const plan *p = r->detail;
-    const size_t count = p->order.n_variables;
-    bq_array layout;
-    memory *held;
-    if (done->result == NULL || done->result->n_arrays > BQ_MAX_RESULTS)
-        return false;
-    for (size_t i = 0; i < done->result->n_arrays; i++)
-        if (!read_reported(r, done->result->arrays[i], &layout, &held))
+    const int64_t size = layout_size(&placed->layout);
+    if (placed->place == PLACED_IN_OUTPUT)
+        return p->order.output.memory != 0;
+    const memory *held = memory_of(r, placed);
+    return placed->place != PLACED_IN_MEMORY || size == 0 || (held != NULL && held->size == size);
+}
+
+static bool report_is_sound(const request *r, const job_done *done) {
+    const plan *p = r->detail;
+    const size_t count = p->order.variable_count;
+    for (size_t i = 0; i < done->result_count; i++)
+        if (!is_sound(r, &done->results[i]))
             return false;
-    for (size_t i = 0; i < done->n_changes; i++) {
-        const Worker__Change *change = done->changes[i];
+    for (size_t i = 0; i < done->change_count; i++) {
+        const name_change *change = &done->changes[i];
         if (change->variable >= count || plan_variable(p, change->variable)->entry == NULL ||
             !plan_variable(p, change->variable)->written)
             return false;
-        if (change->array_case == WORKER__CHANGE__ARRAY_SOURCE &&
+        if (change->kind == CHANGE_MOVED &&
             (change->source >= count || !p->wires[change->source]->writable))
             return false;
-        if (change->array_case == WORKER__CHANGE__ARRAY_CREATED &&
-            (!read_reported(r, change->created, &layout, &held) ||
-             (held == NULL && layout_size(&layout) > 0)))
+        if (change->kind == CHANGE_CREATED &&
+            (change->created.place != PLACED_IN_MEMORY || !is_sound(r, &change->created)))
             return false;
     }
     return true;
 }
 
 /* Only now is it known how much of a result must wait to be fetched. */
-static bool may_keep_result(request *r, const Bulkhead__Result *result) {
+static bool may_keep_result(request *r, const job_done *done) {
     usage waiting = {0};
-    for (size_t i = 0; i < result->n_arrays; i++) {
-        const Bulkhead__Array *each = result->arrays[i];
-        if (each->place_case != BULKHEAD__ARRAY__PLACE_HANDLE)
-            continue;
-        const memory *held = memory_list_find(&r->created, each->handle);
-        usage_add(&waiting, 1, held != NULL ? held->size : 0);
-    }
+    for (size_t i = 0; i < done->result_count; i++)
+        if (done->results[i].place == PLACED_IN_MEMORY)
+            usage_add(&waiting, 1, layout_size(&done->results[i].layout));
     /* A write has been applied, and can no longer be refused. */
     return waiting.count == 0 || request_writes(r) ||
            user_may_hold(r, waiting.count, waiting.bytes);
 }
 
-bool plan_finish(request *r, Worker__Done *done, const frame *from) {
+bool plan_finish(request *r, const job_done *done, const frame *from) {
     const plan *p = r->detail;
     if (!report_is_sound(r, done))
         return false;
-    if (!may_keep_result(r, done->result))
+    if (!may_keep_result(r, done))
         return true;
-    for (size_t i = 0; i < done->n_changes; i++) {
-        const Worker__Change *change = done->changes[i];
+    for (size_t i = 0; i < done->change_count; i++) {
+        const name_change *change = &done->changes[i];
         array *now = NULL;
-        if (change->array_case == WORKER__CHANGE__ARRAY_SOURCE)
+        if (change->kind == CHANGE_MOVED)
             now = array_hold(plan_variable(p, change->source)->array);
-        else if (change->array_case == WORKER__CHANGE__ARRAY_CREATED)
-            now = adopt(r, change->created);
+        else if (change->kind == CHANGE_CREATED)
+            now = adopt(r, &change->created);
         catalog_set(plan_variable(p, change->variable)->entry, now);
     }
-    for (size_t i = 0; i < done->result->n_arrays; i++) {
-        Bulkhead__Array *result = done->result->arrays[i];
-        if (result->place_case == BULKHEAD__ARRAY__PLACE_HANDLE)
-            result->handle = handle_new(r->conn, adopt(r, result), true)->id;
-    }
-    reply_with_result(r, done->result, from->payload, from->payload_size);
+    reply_with_result(r, done, from->payload, from->payload_size);
     return true;
 }
 
 /* The worker met a hidden name only after the guards had stopped following the query. */
-static void explain_failure(request *r, const Bulkhead__Error *error) {
+static void explain_failure(request *r, const job_done *done) {
     const binding *damaged = find_damaged(r->detail);
-    if (damaged != NULL && error->code == CODE(NAME))
+    if (damaged != NULL && done->code == CODE(NAME))
         plan_fail_damaged(r, damaged);
 }
 

@@ -20,10 +20,10 @@ static bool writes_in_place(const request *r) {
 
 /* Marks every array that the request could have changed in place. */
 static void mark_damaged(request *r, const char *why) {
-    const Worker__Evaluate *order = r->job.evaluate;
-    for (size_t i = 0; i < order->n_variables; i++) {
-        const Worker__Variable *variable = order->variables[i];
-        memory *held = memory_list_find(&r->needs, variable->memory);
+    const query_order *order = r->job.query;
+    for (size_t i = 0; i < order->variable_count; i++) {
+        const variable_order *variable = order->variables[i];
+        memory *held = memory_list_find(&r->needs, variable->place.memory);
         if (variable->writable && held != NULL)
             catalog_damage(held, why);
     }
@@ -82,7 +82,8 @@ static bool take_journal(request *r, const worker *dead) {
         memory_list_add(&r->needs, dead->kept_page);
     if (page_record_count(dead->page) > 0) {
         memory_list_add(&r->created, dead->kept_page);
-        memory_list_add(&r->created, dead->standing);
+        for (size_t i = 0; i < dead->pieces.count; i++)
+            memory_list_add(&r->created, dead->pieces.items[i]);
     }
     return recovery_take_journal(r, dead->page);
 }

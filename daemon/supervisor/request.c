@@ -63,7 +63,6 @@ request *request_of_daemon(const request_kind *kind) {
     request *r = must_allocate(sizeof *r);
     r->kind = kind;
     r->answered = true;
-    worker__job__init(&r->job);
     return r;
 }
 
@@ -182,6 +181,17 @@ memory *memory_list_find(const memory_list *list, uint64_t id) {
         if (list->items[i]->id == id)
             return list->items[i];
     return NULL;
+}
+
+bool memory_list_remove(memory_list *list, uint64_t id) {
+    for (size_t i = 0; i < list->count; i++) {
+        if (list->items[i]->id == id) {
+            memory_drop(list->items[i]);
+            list->items[i] = list->items[--list->count];
+            return true;
+        }
+    }
+    return false;
 }
 
 void memory_list_clear(memory_list *list) {

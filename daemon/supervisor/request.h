@@ -30,9 +30,9 @@ typedef struct {
     step (*admit)(request *r);   /* With its locks. STEP_ON means that r->job is ready. */
     /* Its job has succeeded: commit, and answer. Returns false, having changed nothing, if the
      * worker's report makes no sense. */
-    bool (*finish)(request *r, Worker__Done *done, const frame *from);
+    bool (*finish)(request *r, const job_done *done, const frame *from);
     /* Its job has failed. It is answered with that error, unless this answers it first. */
-    void (*failed)(request *r, const Bulkhead__Error *error);
+    void (*failed)(request *r, const job_done *done);
     /* Its job has been begun by a worker that died. Returns true if it has dealt with that:
      * it has been answered, or has its next job ready. */
     bool (*died)(request *r, const worker *dead);
@@ -74,10 +74,10 @@ struct request {
     bool uncertain; /* Its writes may have been applied. */
     void *detail;   /* Its kind's. Freed with it. */
 
-    Worker__Job job;
+    job_order job;
     bool sandboxed;      /* Its job is for the sandbox. */
     memory_list needs;   /* What its worker must have mapped. */
-    memory_list created; /* What its worker has handed over so far. */
+    memory_list created; /* What its worker has handed over so far, or what undoes it. */
     int64_t estimate;    /* Device memory that it is known to need. */
     size_t promised;     /* The most payload that its reply can have. */
     int new_arrays;      /* How many names it may add. */
@@ -128,6 +128,7 @@ Bulkhead__Error make_error(error_code code, char *message);
 
 void memory_list_add(memory_list *list, memory *held); /* Takes a reference. Ignores NULL. */
 memory *memory_list_find(const memory_list *list, uint64_t id);
+bool memory_list_remove(memory_list *list, uint64_t id); /* Returns whether it was there. */
 void memory_list_clear(memory_list *list);
 
 #endif

@@ -139,12 +139,12 @@ static step admit_allocate(request *r) {
     const step next = may_allocate(r) ? budget_admit(r, 1, size, 0) : STEP_OVER;
     if (next == STEP_ON && size == 0)
         return reply_with_handle(r, NULL);
-    r->job.kind_case = WORKER__JOB__KIND_CREATE;
+    r->job.kind = JOB_CREATE;
     r->job.create = size;
     return next;
 }
 
-static bool finish_allocate(request *r, Worker__Done *done, const frame *from) {
+static bool finish_allocate(request *r, const job_done *done, const frame *from) {
     (void)done;
     (void)from;
     if (r->created.count != 1 || r->created.items[0]->size != r->job.create)
@@ -166,26 +166,14 @@ const request_kind release_kind = {.admit = admit_release};
 
 /* Uploads and fetches. */
 
-typedef struct {
-    Worker__Copy copy;
-    Worker__Place held, other;
-} copy_order;
-
 void transfer_order(request *r, memory *held, int64_t offset, const memory *buffer,
                     int64_t buffer_offset, int64_t size, bool inward) {
-    copy_order *order = r->detail = must_allocate(sizeof *order);
-    *order = (copy_order){WORKER__COPY__INIT, WORKER__PLACE__INIT, WORKER__PLACE__INIT};
-    order->held.memory = held->id;
-    order->held.offset = offset;
-    order->other.memory = buffer != NULL ? buffer->id : 0;
-    order->other.offset = buffer_offset;
-    order->copy.to = inward ? &order->held : &order->other;
-    order->copy.from = inward ? &order->other : &order->held;
-    order->copy.size = size;
+    const memory_place inside = {held->id, offset};
+    const memory_place outside = {buffer != NULL ? buffer->id : 0, buffer_offset};
     memory_list_add(&r->needs, held);
     r->promised = inward || buffer != NULL ? 0 : (size_t)size;
-    r->job.kind_case = WORKER__JOB__KIND_COPY;
-    r->job.copy = &order->copy;
+    r->job =
+        (job_order){JOB_COPY, .copy = {inward ? inside : outside, inward ? outside : inside, size}};
 }
 
 static step order_copy(request *r, const handle *held, uint64_t offset, uint64_t size,
@@ -226,12 +214,12 @@ static step admit_upload(request *r) {
     return next;
 }
 
-static bool finish_upload(request *r, Worker__Done *done, const frame *from) {
+static bool finish_upload(request *r, const job_done *done, const frame *from) {
     (void)done;
     (void)from;
     handle *held = handle_find(r->conn, r->message->upload->handle);
     if (held != NULL)
-        held->filled += r->job.copy->size;
+        held->filled += r->job.copy.size;
     request_succeed(r);
     return true;
 }
@@ -253,7 +241,7 @@ static step admit_fetch(request *r) {
     return order_copy(r, held, asked->offset, asked->size, asked->shared);
 }
 
-static bool finish_fetch(request *r, Worker__Done *done, const frame *from) {
+static bool finish_fetch(request *r, const job_done *done, const frame *from) {
     (void)done;
     Bulkhead__Reply reply = BULKHEAD__REPLY__INIT;
     if (from->payload_size != r->promised)
@@ -361,12 +349,12 @@ static step admit_share(request *r) {
     made->id = id;
     made->memory = memory_hold(r->needs.items[0]);
     HASH_ADD(hh, c->shares, id, sizeof made->id, made);
-    r->job.kind_case = WORKER__JOB__KIND_CHECK;
+    r->job.kind = JOB_CHECK;
     r->job.check = made->memory->id;
     return STEP_ON;
 }
 
-static bool finish_share(request *r, Worker__Done *done, const frame *from) {
+static bool finish_share(request *r, const job_done *done, const frame *from) {
     (void)done;
     (void)from;
     request_succeed(r);

@@ -23,7 +23,7 @@ enum {
 
 typedef struct aside {
     frame_arena arena;
-    const Worker__Command *command;
+    const worker_command *command;
     frame frame;
     int fd;
     struct aside *prev, *next;
@@ -46,13 +46,13 @@ static _Noreturn void cannot_report(int rc) {
     _exit(EXIT_FAILURE);
 }
 
-void queue_report(frame_writer *queue, Worker__Report *report, const void *payload, size_t size,
-                  int fd) {
+void queue_report(frame_writer *queue, const worker_report *report, const void *payload,
+                  size_t size, int fd) {
     if (self.listener != NULL) {
         self.listener(report);
         return;
     }
-    const int rc = frame_put(queue, &report->base, payload, size, fd);
+    const int rc = report_put(queue, report, payload, size, fd);
     if (rc != 0)
         cannot_report(rc);
 }
@@ -65,34 +65,24 @@ void send_reports(frame_writer *queue) {
         cannot_report(rc);
 }
 
-void send_report(Worker__Report *report, const void *payload, size_t size, int fd) {
+void send_report(const worker_report *report, const void *payload, size_t size, int fd) {
     static frame_writer writer;
     queue_report(&writer, report, payload, size, fd);
     send_reports(&writer);
 }
 
 void send_trace(const bk_trace *trace) {
-    Worker__Trace said = WORKER__TRACE__INIT;
-    said.sequence = page_job(self.page);
-    said.kernel = trace->kernel != NULL ? (char *)trace->kernel : "";
-    said.shape = (ProtobufCBinaryData){sizeof trace->shape, (uint8_t *)&trace->shape};
-    said.form = trace->form;
-    Worker__Report report = WORKER__REPORT__INIT;
-    report.kind_case = WORKER__REPORT__KIND_TRACE;
-    report.trace = &said;
-    send_report(&report, trace->code, trace->size, -1);
+    const trace_report said = {page_job(self.page), trace->kernel, trace->shape, trace->form};
+    send_report(&(worker_report){REPORT_TRACE, .trace = said}, trace->code, trace->size, -1);
 }
 
 void give_up(const char *why) {
-    Worker__Report report = WORKER__REPORT__INIT;
-    report.kind_case = WORKER__REPORT__KIND_FAULT;
-    report.fault = (char *)why;
-    send_report(&report, NULL, 0, -1);
+    send_report(&(worker_report){REPORT_FAULT, .fault = why}, NULL, 0, -1);
     _exit(EXIT_FAILURE);
 }
 
 /* Never blocks on the socket. Returns NULL if no whole command has come. */
-static const Worker__Command *try_command(frame_arena *arena, frame *from) {
+static const worker_command *try_command(frame_arena *arena, frame *from) {
     int rc;
     while ((rc = frame_next(&reader, from)) == 0) {
         quick_flush();
@@ -103,24 +93,22 @@ static const Worker__Command *try_command(frame_arena *arena, frame *from) {
         if (size < 0)
             give_up(strerror((int)-size));
     }
-    const Worker__Command *command =
-        rc > 0 ? frame_unpack(arena, &worker__command__descriptor, from) : NULL;
+    const worker_command *command = rc > 0 ? command_unpack(arena, from) : NULL;
     if (command == NULL)
         give_up("the supervisor sent a bad command");
     return command;
 }
 
 /* Only these have one. For another command this could take the fd of a later frame. */
-static int take_fd(const Worker__Command *command) {
-    return command != NULL && (command->kind_case == WORKER__COMMAND__KIND_SETUP ||
-                               command->kind_case == WORKER__COMMAND__KIND_ATTACH)
+static int take_fd(const worker_command *command) {
+    return command != NULL && (command->kind == COMMAND_SETUP || command->kind == COMMAND_ATTACH)
                ? frame_take_fd(&reader)
                : -1;
 }
 
-const Worker__Command *next_command(frame *from, int *fd) {
+const worker_command *next_command(frame *from, int *fd) {
     static frame_arena arena;
-    const Worker__Command *command;
+    const worker_command *command;
     for (uint64_t idle_since = 0; (command = try_command(&arena, from)) == NULL && !ended;) {
         const uint64_t now = clock_now();
         idle_since = idle_since != 0 ? idle_since : now;
@@ -128,8 +116,10 @@ const Worker__Command *next_command(frame *from, int *fd) {
             if (now - idle_since > YIELD_AFTER_NS)
                 sched_yield();
         } else if (!await(POLLIN, REST_AFTER_NS)) {
-            if (self.main.device != NULL)
+            if (self.main.device != NULL) {
+                journal_shrink();
                 mappings_rest();
+            }
             await(POLLIN, -1);
         }
     }
@@ -137,22 +127,22 @@ const Worker__Command *next_command(frame *from, int *fd) {
     return command;
 }
 
-static bool is_quick(const Worker__Command *command) {
-    return command->kind_case == WORKER__COMMAND__KIND_JOB && command->job->quick;
+static bool is_quick(const worker_command *command) {
+    return command->kind == COMMAND_JOB && command->job.quick;
 }
 
-static void obey(const Worker__Command *command, const frame *from, int fd) {
+static void obey(const worker_command *command, const frame *from, int fd) {
     atomic_fetch_add_explicit(&self.page->commands, 1, memory_order_relaxed);
     if (is_quick(command)) {
-        quick_run(command->job, from, &self.main);
+        quick_run(&command->job, from, &self.main);
         return;
     }
     quick_flush();
-    if (command->kind_case == WORKER__COMMAND__KIND_JOB)
-        job_run(command->job, from);
-    else if (command->kind_case == WORKER__COMMAND__KIND_ATTACH)
-        mapping_attach(command->attach, fd);
-    else if (command->kind_case == WORKER__COMMAND__KIND_DETACH)
+    if (command->kind == COMMAND_JOB)
+        job_run(&command->job, from);
+    else if (command->kind == COMMAND_ATTACH)
+        mapping_attach(&command->attach, fd);
+    else if (command->kind == COMMAND_DETACH)
         mapping_detach(command->detach);
     else
         give_up("the supervisor sent an unknown command");
@@ -161,7 +151,7 @@ static void obey(const Worker__Command *command, const frame *from, int fd) {
 void obey_commands(void) {
     frame from;
     int fd;
-    for (const Worker__Command *command; (command = next_command(&from, &fd)) != NULL;) {
+    for (const worker_command *command; (command = next_command(&from, &fd)) != NULL;) {
         obey(command, &from, fd);
         while (put_aside != NULL) {
             aside *later = put_aside;
@@ -177,9 +167,9 @@ void obey_commands(void) {
 static bool pass_or_put_aside(void) {
     static frame_arena arena;
     frame from;
-    const Worker__Command *command = try_command(&arena, &from);
+    const worker_command *command = try_command(&arena, &from);
     if (command != NULL && is_quick(command)) {
-        quick_run(command->job, &from, &self.urgent);
+        quick_run(&command->job, &from, &self.urgent);
     } else if (command != NULL) {
         aside *later = must_allocate(sizeof *later + from.payload_size);
         *later = (aside){.arena = arena, .command = command, .fd = take_fd(command)};

@@ -17,10 +17,10 @@ typedef struct operand {
 
 typedef struct {
     job *work;
-    const Worker__Evaluate *order;
+    const query_order *order;
     operand *created;
     mapping *output;
-    uint64_t output_used; /* The end of the last result there, from the start of the buffer. */
+    int64_t output_used; /* The end of the last result there, from the start of the buffer. */
     int64_t payload_size;
     uint32_t handle_count;
     int result_count;
@@ -28,9 +28,8 @@ typedef struct {
     struct tables {
         operand operands[BQ_MAX_NAMES];
         bq_variable variables[BQ_MAX_NAMES];
-        bq_array layouts[BQ_MAX_RESULTS];
-        Bulkhead__Array results[BQ_MAX_RESULTS];
-        Bulkhead__Range ranges[BQ_MAX_RESULTS];
+        placed_array results[BQ_MAX_RESULTS];
+        name_change changes[BQ_MAX_NAMES];
         bq_outcome outcome;
     } * tables;
 } evaluation;
@@ -76,37 +75,33 @@ static bq_status create(void *context, const bq_array *like, bq_array **out) {
     return BQ_OK;
 }
 
-static bool place_in_output(evaluation *state, bq_array *array, Bulkhead__Array *result) {
-    const Bulkhead__Range *output = state->order->output;
-    const uint64_t size = (uint64_t)layout_size(array);
-    const uint64_t offset = (uint64_t)round_up((int64_t)state->output_used, RESULT_ALIGNMENT);
-    if (state->output == NULL || offset + size > output->offset + output->size)
+static bool place_in_output(evaluation *state, bq_array *array, placed_array *result) {
+    const int64_t offset = round_up(state->output_used, RESULT_ALIGNMENT);
+    const int64_t room = state->order->output.offset + state->order->output_size - offset;
+    if (state->output == NULL || layout_size(array) > room)
         return false;
-    result->place_case = BULKHEAD__ARRAY__PLACE_SHARED;
-    result->shared = &state->tables->ranges[state->result_count - 1];
-    *result->shared = *output;
-    result->shared->offset = offset;
-    result->shared->size = size;
-    state->output_used = offset + size;
+    result->place = PLACED_IN_OUTPUT;
+    result->at = (uint64_t)offset;
+    state->output_used = offset + layout_size(array);
     array->data = (char *)state->output->device.writable + offset;
     return true;
 }
 
-static bool place_in_payload(evaluation *state, bq_array *array, Bulkhead__Array *result) {
+static bool place_in_payload(evaluation *state, bq_array *array, placed_array *result) {
     const int64_t offset = round_up(state->payload_size, RESULT_ALIGNMENT);
     if (layout_size(array) > FRAME_MAX_PAYLOAD - offset)
         return false;
     /* The gap would otherwise show an earlier request's result. */
     memset(state->work->lane->out.host + state->payload_size, 0,
            (size_t)(offset - state->payload_size));
-    result->place_case = BULKHEAD__ARRAY__PLACE_PAYLOAD_OFFSET;
-    result->payload_offset = (uint64_t)offset;
+    result->place = PLACED_IN_PAYLOAD;
+    result->at = (uint64_t)offset;
     state->payload_size = offset + layout_size(array);
     array->data = state->work->lane->out.address + offset;
     return true;
 }
 
-static bool place_in_handle(evaluation *state, bq_array *array, Bulkhead__Array *result) {
+static bool place_in_handle(evaluation *state, bq_array *array, placed_array *result) {
     bq_array *made;
     if (state->work->order->quick || state->handle_count++ == state->order->max_handles)
         return job_fail(state->work, CODE(LIMIT),
@@ -115,18 +110,16 @@ static bool place_in_handle(evaluation *state, bq_array *array, Bulkhead__Array 
         return false;
     operand *held = made->owner;
     held->kept = true;
-    result->place_case = BULKHEAD__ARRAY__PLACE_HANDLE;
-    result->handle = held->memory != NULL ? held->memory->id : 0;
+    result->place = PLACED_IN_MEMORY;
+    result->at = held->memory != NULL ? held->memory->id : 0;
     array->data = made->data;
     return true;
 }
 
 static bq_status place_result(void *context, bq_array *array) {
     evaluation *state = context;
-    bq_array *layout = &state->tables->layouts[state->result_count];
-    Bulkhead__Array *result = &state->tables->results[state->result_count++];
-    *layout = *array;
-    *result = wire_array(layout);
+    placed_array *result = &state->tables->results[state->result_count++];
+    *result = (placed_array){*array, .place = PLACED_NOWHERE};
     array->data = NULL;
     return status_of(layout_size(array) == 0 || place_in_output(state, array, result) ||
                      place_in_payload(state, array, result) ||
@@ -150,57 +143,55 @@ static bool peek(void *context, const bq_array *argument, int64_t offset, void *
 }
 
 static bool bind(evaluation *state, int index) {
-    const Worker__Variable *wire = state->order->variables[index];
+    const variable_order *wire = state->order->variables[index];
     bq_variable *variable = &state->tables->variables[index];
     operand *bound = &state->tables->operands[index];
     *variable = (bq_variable){
         .kind = wire->kind, .stored_name = wire->stored_name, .is_scalar = wire->is_scalar};
-    if (wire->number.len == sizeof variable->number)
-        memcpy(&variable->number, wire->number.data, sizeof variable->number);
+    if (wire->kind == BQ_NUMBER)
+        variable->number = wire->number;
     if (!wire->has_array)
         return true;
 
-    *bound = (operand){.array = {.dtype = wire->dtype, .rank = (int)wire->n_shape, .owner = bound},
-                       .variable = index};
-    for (size_t d = 0; d < wire->n_shape; d++)
-        bound->array.shape[d] = wire->shape[d];
+    *bound = (operand){.array = wire->layout, .variable = index};
+    bound->array.owner = bound;
     variable->array = &bound->array;
-    if (wire->memory == 0) {
-        bound->array.data = state->work->lane->in.address + wire->offset;
-        bound->host = state->work->lane->in.host + wire->offset;
+    if (wire->place.memory == 0) {
+        bound->array.data = state->work->lane->in.address + wire->place.offset;
+        bound->host = state->work->lane->in.host + wire->place.offset;
         return true;
     }
-    if ((bound->memory = mapping_find(state->work, wire->memory)) == NULL)
+    if ((bound->memory = mapping_find(state->work, wire->place.memory)) == NULL)
         return false;
     const bk_mapping *device = &bound->memory->device;
     bound->array.data =
-        (char *)(wire->writable ? device->writable : device->readable) + wire->offset;
+        (char *)(wire->writable ? device->writable : device->readable) + wire->place.offset;
     if (bound->memory->host != NULL)
-        bound->host = (const uint8_t *)bound->memory->host + wire->offset;
+        bound->host = (const uint8_t *)bound->memory->host + wire->place.offset;
     return true;
 }
 
 static bool run_query(evaluation *state) {
     static const bq_engine engine = {run,    await_tasks,  scratch,      scratch_free,
                                      create, place_result, before_write, commit};
-    const Worker__Evaluate *order = state->order;
+    const query_order *order = state->order;
     job *work = state->work;
     bq_outcome *outcome = &state->tables->outcome;
     bq_variable *meanings[BQ_MAX_NAMES];
-    for (size_t i = 0; i < order->n_variables; i++)
+    for (size_t i = 0; i < order->variable_count; i++)
         if (!bind(state, (int)i))
             return false;
-    for (size_t i = 0; i < order->n_meanings; i++)
+    for (size_t i = 0; i < order->meaning_count; i++)
         meanings[i] = &state->tables->variables[order->meanings[i]];
-    if (order->output != NULL) {
-        if ((state->output = mapping_find(work, order->output_memory)) == NULL)
+    if (order->output.memory != 0) {
+        if ((state->output = mapping_find(work, order->output.memory)) == NULL)
             return false;
-        state->output_used = order->output->offset;
+        state->output_used = order->output.offset;
     }
     memcpy(state->work->lane->in.host, work->frame->payload, work->frame->payload_size);
     mappings_budget(work);
 
-    parse *parsed = parse_get(order->text.data, order->text.len, &outcome->error);
+    parse *parsed = parse_get(order->text, order->text_size, &outcome->error);
     bq_status status = outcome->error.status;
     if (parsed != NULL) {
         const bq_request request = {.query = parsed->query,
@@ -221,55 +212,44 @@ static bool run_query(evaluation *state) {
 }
 
 /* Returns false if the variable's name means what it did. */
-static bool describe_change(evaluation *state, int index, Worker__Change *change,
-                            Bulkhead__Array *created) {
+static bool describe_change(evaluation *state, int index, name_change *change) {
     const bq_variable *variable = &state->tables->variables[index];
     operand *held = variable->array != NULL ? variable->array->owner : NULL;
     if (variable->kind != BQ_STORED || !state->order->variables[index]->writable ||
         (held != NULL && held->variable == index))
         return false;
-    worker__change__init(change);
-    change->variable = (uint32_t)index;
+    *change = (name_change){CHANGE_DELETED, .variable = (uint32_t)index};
     if (held != NULL && held->variable >= 0) {
-        change->array_case = WORKER__CHANGE__ARRAY_SOURCE;
+        change->kind = CHANGE_MOVED;
         change->source = (uint32_t)held->variable;
     } else if (held != NULL) {
         held->kept = true;
-        *created = wire_array(&held->array);
-        created->place_case = BULKHEAD__ARRAY__PLACE_HANDLE;
-        created->handle = held->memory != NULL ? held->memory->id : 0;
-        change->array_case = WORKER__CHANGE__ARRAY_CREATED;
-        change->created = created;
+        change->kind = CHANGE_CREATED;
+        change->created = (placed_array){held->array, PLACED_IN_MEMORY,
+                                         held->memory != NULL ? held->memory->id : 0};
     }
     return true;
 }
 
 static void report_success(evaluation *state) {
-    Worker__Change changes[BQ_MAX_NAMES], *change_list[BQ_MAX_NAMES];
-    Bulkhead__Array created[BQ_MAX_NAMES], *result_list[BQ_MAX_RESULTS];
-    Bulkhead__Result result = BULKHEAD__RESULT__INIT;
-    Worker__Done done = WORKER__DONE__INIT;
-    for (size_t i = 0; i < state->order->n_variables; i++)
-        if (describe_change(state, (int)i, &changes[i], &created[i]))
-            change_list[done.n_changes++] = &changes[i];
-    for (int i = 0; i < state->result_count; i++)
-        result_list[result.n_arrays++] = &state->tables->results[i];
+    job_done done = {.structure = state->tables->outcome.structure,
+                     .result_count = (size_t)state->result_count,
+                     .results = state->tables->results,
+                     .changes = state->tables->changes};
+    for (size_t i = 0; i < state->order->variable_count; i++)
+        done.change_count += describe_change(state, (int)i, &done.changes[done.change_count]);
     for (operand *made = state->created; made != NULL; made = made->next)
         if (made->kept && made->memory != NULL)
-            mapping_announce(state->work, made->memory, false);
-    result.arrays = result_list;
-    result.structure = state->tables->outcome.structure;
-    done.result = &result;
-    done.changes = change_list;
+            mapping_announce(state->work, made->memory);
     job_finish(state->work, &done, (size_t)state->payload_size);
-    if (done.n_changes > 0)
+    if (done.change_count > 0)
         journal_await_acceptance(state->work);
 }
 
 void evaluate(job *work) {
     static struct tables tables[2]; /* A quick job can run in the middle of an ordinary one. */
     const bool quick = work->order->quick;
-    evaluation state = {.work = work, .order = work->order->evaluate, .tables = &tables[quick]};
+    evaluation state = {.work = work, .order = work->order->query, .tables = &tables[quick]};
     const bool ok = run_query(&state);
     if (!ok && !quick)
         journal_roll_back(work);
@@ -278,7 +258,7 @@ void evaluate(job *work) {
     else
         job_finish(work, NULL, 0);
     if (!quick)
-        journal_release();
+        journal_release(work);
     while (state.created != NULL) {
         operand *made = state.created;
         state.created = made->next;

@@ -71,22 +71,20 @@ bool job_wait(job *work) {
     return ok;
 }
 
-void job_finish(job *work, Worker__Done *done, size_t payload_size) {
-    Bulkhead__Error error = BULKHEAD__ERROR__INIT;
-    Worker__Done plain = WORKER__DONE__INIT;
+void job_finish(job *work, const job_done *done, size_t payload_size) {
+    worker_report report = {.kind = REPORT_DONE};
     if (work->code != 0) {
-        error.code = work->code;
-        error.message = work->long_message != NULL ? work->long_message : work->message;
-        plain.error = &error;
+        report.done.code = work->code;
+        report.done.message = work->long_message != NULL ? work->long_message : work->message;
+        /* Memory that was kept only for speed must never cause a refusal. */
+        report.done.handed_back =
+            work->code == CODE(MEMORY) && !work->order->quick && journal_shrink();
         payload_size = 0;
+    } else if (done != NULL) {
+        report.done = *done;
     }
-    if (work->code != 0 || done == NULL)
-        done = &plain;
-    done->sequence = work->order->sequence;
-    done->busy_ns = clock_now() - work->began;
-    Worker__Report report = WORKER__REPORT__INIT;
-    report.kind_case = WORKER__REPORT__KIND_DONE;
-    report.done = done;
+    report.done.sequence = work->order->sequence;
+    report.done.busy_ns = clock_now() - work->began;
     if (work->order->quick)
         quick_report(work, &report, payload_size);
     else
@@ -96,29 +94,29 @@ void job_finish(job *work, Worker__Done *done, size_t payload_size) {
 static void create(job *work) {
     mapping *memory = mapping_create(work, work->order->create, false);
     if (memory != NULL)
-        mapping_announce(work, memory, false);
+        mapping_announce(work, memory);
 }
 
 /* Returns the size of the payload. */
 static size_t copy(job *work) {
-    const Worker__Copy *order = work->order->copy;
+    const memory_place to = work->order->copy.to, from = work->order->copy.from;
     bk_task task = {.kind = BK_COPY,
-                    .copy = {self.main.out.address, work->frame->payload, order->size}};
-    if (order->to->memory != 0) {
-        const mapping *to = mapping_find(work, order->to->memory);
-        if (to == NULL)
+                    .copy = {self.main.out.address, work->frame->payload, work->order->copy.size}};
+    if (to.memory != 0) {
+        const mapping *memory = mapping_find(work, to.memory);
+        if (memory == NULL)
             return 0;
-        task.copy.to = (char *)to->device.writable + order->to->offset;
+        task.copy.to = (char *)memory->device.writable + to.offset;
     }
-    if (order->from->memory != 0) {
-        const mapping *from = mapping_find(work, order->from->memory);
-        if (from == NULL)
+    if (from.memory != 0) {
+        const mapping *memory = mapping_find(work, from.memory);
+        if (memory == NULL)
             return 0;
-        task.copy.from = (char *)from->device.readable + order->from->offset;
+        task.copy.from = (char *)memory->device.readable + from.offset;
     }
     job_start(work, &task);
     job_wait(work);
-    return order->to->memory == 0 ? (size_t)order->size : 0;
+    return to.memory == 0 ? (size_t)task.copy.size : 0;
 }
 
 static void drill(job *work) {
@@ -131,36 +129,36 @@ static void drill(job *work) {
         job_fail(work, CODE(UNSUPPORTED), "the drill caused no fault");
 }
 
-static void carry_out(const Worker__Job *order, const frame *from) {
+static void carry_out(const job_order *order, const frame *from) {
     job work = {.order = order, .frame = from, .lane = &self.main, .began = clock_now()};
     size_t payload_size = 0;
     atomic_store_explicit(&self.page->began_ns, work.began, memory_order_relaxed);
     self.page->position = order->sequence << JOURNAL_COUNT_BITS;
 
-    switch (job_wanted(&work) ? order->kind_case : WORKER__JOB__KIND__NOT_SET) {
-    case WORKER__JOB__KIND_EVALUATE:
+    switch (job_wanted(&work) ? order->kind : JOB_NONE) {
+    case JOB_EVALUATE:
         evaluate(&work);
         return;
-    case WORKER__JOB__KIND_KERNEL:
+    case JOB_KERNEL:
         kernel_run(&work);
         return;
-    case WORKER__JOB__KIND_CREATE:
+    case JOB_CREATE:
         create(&work);
         break;
-    case WORKER__JOB__KIND_COPY:
+    case JOB_COPY:
         payload_size = copy(&work);
         break;
-    case WORKER__JOB__KIND_CHECK:
+    case JOB_CHECK:
         if (order->check != 0)
             mapping_find(&work, order->check);
         break;
-    case WORKER__JOB__KIND_UNDO:
+    case JOB_UNDO:
         journal_undo(&work, from->payload, from->payload_size / sizeof(journal_record));
         break;
-    case WORKER__JOB__KIND_PROBE:
+    case JOB_PROBE:
         job_check(&work, bk_probe(self.main.device));
         break;
-    case WORKER__JOB__KIND_DRILL:
+    case JOB_DRILL:
         drill(&work);
         break;
     default:
@@ -170,7 +168,7 @@ static void carry_out(const Worker__Job *order, const frame *from) {
 }
 
 /* A suspect says what it is about to run, so that its crash report can show that. */
-void job_run(const Worker__Job *order, const frame *from) {
+void job_run(const job_order *order, const frame *from) {
     bk_tracer = order->alone ? send_trace : NULL;
     carry_out(order, from);
     bk_tracer = NULL;

@@ -15,29 +15,47 @@
 enum { STANDING_SIZE = 2 << 20, ALIGNMENT = 256 };
 
 static mapping *standing; /* Small writes use this piece, and allocate nothing. */
-static mapping *extra;    /* The pieces made for the current job, latest first. */
+static mapping *extra;    /* The pieces that the current job has taken, latest first. */
+static mapping *idle;     /* Left by an earlier job: making a piece costs more than filling it. */
+static bool reused; /* The current job has taken that one, which may be larger than it needs. */
 static mapping *current;
 static int64_t used; /* Of current. */
 
 void journal_open(void) {
-    Worker__Job order = WORKER__JOB__INIT;
-    order.ceiling = INT64_MAX / 2;
-    job work = {.order = &order, .lane = &self.main};
+    job work = {.order = &(job_order){.ceiling = INT64_MAX / 2}, .lane = &self.main};
     current = standing = mapping_create(&work, STANDING_SIZE, true);
     if (standing == NULL)
         give_up(work.message);
-    mapping_announce(&work, standing, true);
+    mapping_announce(NULL, standing);
     mappings_exempt(standing);
 }
 
-void journal_release(void) {
+static void free_piece(const mapping *piece) {
+    send_report(&(worker_report){REPORT_RELEASED, .released = piece->id}, NULL, 0, -1);
+    mapping_detach(piece->id);
+}
+
+bool journal_shrink(void) {
+    const bool had = idle != NULL;
+    if (had)
+        free_piece(idle);
+    idle = NULL;
+    return had || reused;
+}
+
+/* Arrays cannot take the reserve, so a piece that fits there is in no other worker's way. */
+void journal_release(const job *work) {
     while (extra != NULL) {
-        const uint64_t id = extra->id;
+        mapping *piece = extra;
         extra = extra->next;
-        mapping_detach(id);
+        if (idle == NULL && work->code == 0 && piece->size <= work->order->reserve)
+            idle = piece;
+        else
+            free_piece(piece);
     }
     current = standing;
     used = 0;
+    reused = false;
 }
 
 static int64_t row_elements(const journal_record *record) {
@@ -135,10 +153,17 @@ static bool move(job *work, const journal_record *record, const mapping *array,
 static bool make_room(job *work, int64_t size) {
     if (current->size - used >= size)
         return true;
-    mapping *piece = mapping_create(work, size > STANDING_SIZE ? size : STANDING_SIZE, true);
-    if (piece == NULL)
-        return false;
-    mapping_announce(work, piece, true);
+    if (idle != NULL && idle->size < size)
+        journal_shrink();
+    mapping *piece = idle;
+    reused |= idle != NULL;
+    idle = NULL;
+    if (piece == NULL) {
+        piece = mapping_create(work, size > STANDING_SIZE ? size : STANDING_SIZE, true);
+        if (piece == NULL)
+            return false;
+        mapping_announce(NULL, piece);
+    }
     LL_PREPEND(extra, piece);
     current = piece;
     used = 0;

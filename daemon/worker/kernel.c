@@ -20,9 +20,9 @@ static compiled cache[CACHE_SLOTS];
 
 typedef struct {
     job *work;
-    const Worker__Evaluate *order;
+    const query_order *order;
     bk_parameter parameters[BK_MAX_PARAMETERS];
-    bq_array layouts[BK_MAX_PARAMETERS];
+
     mapping *made[BK_MAX_PARAMETERS]; /* For an output or a sent array, unless it is empty. */
 } call;
 
@@ -36,8 +36,8 @@ const bk_code *kernel_remember(char *source, const char *entry, const bk_code *c
     return &slot->code;
 }
 
-static const bk_code *compile(job *work, const Worker__Evaluate *order) {
-    char *source = must_copy(order->text.data, order->text.len);
+static const bk_code *compile(job *work, const query_order *order) {
+    char *source = must_copy(order->text, order->text_size);
     for (compiled *slot = cache; slot < cache + CACHE_SLOTS; slot++) {
         if (slot->source != NULL && strcmp(slot->source, source) == 0 &&
             strcmp(slot->entry, order->entry) == 0) {
@@ -58,9 +58,8 @@ static const bk_code *compile(job *work, const Worker__Evaluate *order) {
 }
 
 /* An untyped number is passed as NumPy would type it. */
-static void pass_number(bk_parameter *parameter, const Worker__Variable *wire) {
-    bq_number number;
-    memcpy(&number, wire->number.data, sizeof number);
+static void pass_number(bk_parameter *parameter, const variable_order *wire) {
+    const bq_number number = wire->number;
     const double parts[2] = {number.re, number.im};
     const int64_t integer = (int64_t)number.integer;
     parameter->dtype = number.kind == BQ_BOOL      ? BK_BOOL
@@ -75,7 +74,7 @@ static void pass_number(bk_parameter *parameter, const Worker__Variable *wire) {
 /* New memory, zeroed to the end of its allocation, which the kernel can read too. */
 static mapping *make(call *state, int index) {
     job *work = state->work;
-    const int64_t size = layout_size(&state->layouts[index]);
+    const int64_t size = layout_size(&state->order->variables[index]->layout);
     mapping *memory = state->made[index] = mapping_create(work, size, false);
     const bool ok =
         memory != NULL && job_check(work, bk_clear(self.main.device, memory->device.writable,
@@ -85,18 +84,16 @@ static mapping *make(call *state, int index) {
 
 static bool pass(call *state, int index) {
     job *work = state->work;
-    const Worker__Variable *wire = state->order->variables[index];
+    const variable_order *wire = state->order->variables[index];
     bk_parameter *parameter = &state->parameters[index];
-    bq_array *layout = &state->layouts[index];
+
     if (wire->kind == BQ_NUMBER) {
         pass_number(parameter, wire);
         return true;
     }
-    *layout = (bq_array){.dtype = wire->dtype, .rank = (int)wire->n_shape};
-    for (size_t d = 0; d < wire->n_shape; d++)
-        layout->shape[d] = wire->shape[d];
-    *parameter = (bk_parameter){.dtype = wire->dtype, .is_array = !wire->is_scalar};
-    const int64_t size = layout_size(layout);
+
+    *parameter = (bk_parameter){.dtype = wire->layout.dtype, .is_array = !wire->is_scalar};
+    const int64_t size = layout_size(&wire->layout);
     if (size == 0)
         return true; /* A null pointer, so that any use of it faults. */
 
@@ -107,16 +104,17 @@ static bool pass(call *state, int index) {
         return memory != NULL;
     }
     const bool was_sent = wire->kind == BQ_ARGUMENT;
-    if ((!was_sent || wire->memory != 0) && (memory = mapping_find(work, wire->memory)) == NULL)
+    if ((!was_sent || wire->place.memory != 0) &&
+        (memory = mapping_find(work, wire->place.memory)) == NULL)
         return false;
     if (was_sent) {
         const uint8_t *sent = memory != NULL ? memory->host : work->frame->payload;
         if (wire->is_scalar) {
-            memcpy(parameter->value.element, sent + wire->offset, size);
+            memcpy(parameter->value.element, sent + wire->place.offset, size);
             return true;
         }
         if ((memory = make(state, index)) == NULL ||
-            !job_copy(work, memory->device.writable, sent + wire->offset, size))
+            !job_copy(work, memory->device.writable, sent + wire->place.offset, size))
             return false;
     }
     parameter->value.address = memory->device.readable;
@@ -133,7 +131,7 @@ void kernel_hide_output(void) {
 
 /* A failed assert says which it was on stderr, and that belongs with the error. */
 static bk_status launch_quietly(const call *state, const bk_code *code, const bk_shape *shape) {
-    const int count = (int)state->order->n_variables;
+    const int count = (int)state->order->variable_count;
     if (!self.sandbox)
         return bk_launch(self.main.device, code, shape, state->parameters, count);
     const int log = dup(STDERR_FILENO), said = memfd_create("bulkhead-output", MFD_CLOEXEC);
@@ -152,15 +150,14 @@ static bk_status launch_quietly(const call *state, const bk_code *code, const bk
 
 static bool launch(call *state) {
     job *work = state->work;
-    const Worker__Evaluate *order = state->order;
+    const query_order *order = state->order;
     const bk_code *code = compile(work, order);
     if (code == NULL)
         return false;
-    for (size_t i = 0; i < order->n_variables; i++)
+    for (size_t i = 0; i < order->variable_count; i++)
         if (!pass(state, (int)i))
             return false;
-    bk_shape shape;
-    memcpy(&shape, order->shape.data, sizeof shape);
+    const bk_shape shape = order->shape;
     send_trace(
         &(bk_trace){code->symbol, shape, BK_ASSEMBLY, code->assembly, strlen(code->assembly)});
     send_trace(&(bk_trace){NULL, shape, BK_BINARY, code->binary, code->binary_size});
@@ -177,14 +174,14 @@ static bool launch(call *state) {
 }
 
 /* Returns false if it does not fit. */
-static bool put_in_payload(call *state, int index, Bulkhead__Array *array, int64_t *used) {
-    const int64_t size = layout_size(&state->layouts[index]);
+static bool put_in_payload(call *state, int index, placed_array *array, int64_t *used) {
+    const int64_t size = layout_size(&array->layout);
     const int64_t offset = round_up(*used, RESULT_ALIGNMENT);
     if (size > FRAME_MAX_PAYLOAD - offset)
         return false;
     memset(self.main.out.host + *used, 0, (size_t)(offset - *used));
-    array->place_case = BULKHEAD__ARRAY__PLACE_PAYLOAD_OFFSET;
-    array->payload_offset = (uint64_t)offset;
+    array->place = PLACED_IN_PAYLOAD;
+    array->at = (uint64_t)offset;
     *used = offset + size;
     if (state->made[index] != NULL)
         job_copy(state->work, self.main.out.address + offset, state->made[index]->device.writable,
@@ -194,53 +191,48 @@ static bool put_in_payload(call *state, int index, Bulkhead__Array *array, int64
 
 static void deliver(call *state) {
     job *work = state->work;
-    const Worker__Evaluate *order = state->order;
-    Bulkhead__Array arrays[BK_MAX_PARAMETERS], *results[BK_MAX_PARAMETERS];
-    Worker__Change changes[BK_MAX_PARAMETERS], *change_list[BK_MAX_PARAMETERS];
+    const query_order *order = state->order;
+    placed_array results[BK_MAX_PARAMETERS];
+    name_change changes[BK_MAX_PARAMETERS];
     bool kept[BK_MAX_PARAMETERS] = {0};
     char structure[BK_MAX_PARAMETERS + sizeof "()"] = "(";
-    Bulkhead__Result result = BULKHEAD__RESULT__INIT;
-    Worker__Done done = WORKER__DONE__INIT;
+    job_done done = {.results = results, .changes = changes};
     int64_t payload_size = 0;
     uint32_t handles = 0;
-    for (size_t i = 0; i < order->n_variables; i++) {
+    for (size_t i = 0; i < order->variable_count; i++) {
         if (!order->variables[i]->output)
             continue;
-        arrays[i] = wire_array(&state->layouts[i]);
+        const mapping *made = state->made[i];
+        const placed_array array = {order->variables[i]->layout, PLACED_IN_MEMORY,
+                                    made != NULL ? made->id : 0};
         if (order->variables[i]->kind == BQ_STORED) {
-            worker__change__init(change_list[done.n_changes++] = &changes[i]);
-            changes[i].variable = (uint32_t)i;
-            changes[i].array_case = WORKER__CHANGE__ARRAY_CREATED;
-            changes[i].created = &arrays[i];
+            changes[done.change_count++] =
+                (name_change){CHANGE_CREATED, (uint32_t)i, .created = array};
         } else {
-            results[result.n_arrays++] = &arrays[i];
-            structure[result.n_arrays] = 'a';
-            if (put_in_payload(state, (int)i, &arrays[i], &payload_size))
+            placed_array *result = &results[done.result_count++];
+            *result = array;
+            structure[done.result_count] = 'a';
+            if (put_in_payload(state, (int)i, result, &payload_size))
                 continue;
-            if (state->made[i] != NULL && handles++ == order->max_handles)
+            if (made != NULL && handles++ == order->max_handles)
                 job_fail(work, CODE(LIMIT), "an output needs a handle, and there are too many");
         }
-        kept[i] = state->made[i] != NULL;
-        arrays[i].place_case = BULKHEAD__ARRAY__PLACE_HANDLE;
-        arrays[i].handle = kept[i] ? state->made[i]->id : 0;
+        kept[i] = made != NULL;
     }
     job_wait(work);
-    for (size_t i = 0; i < order->n_variables && work->code == 0; i++)
+    for (size_t i = 0; i < order->variable_count && work->code == 0; i++)
         if (kept[i])
-            mapping_announce(work, state->made[i], false);
+            mapping_announce(work, state->made[i]);
 
-    structure[result.n_arrays + 1] = result.n_arrays > 1 ? ')' : '\0';
-    result.structure = result.n_arrays > 1 ? structure : structure + 1;
-    result.arrays = results;
-    done.result = &result;
-    done.changes = change_list;
+    structure[done.result_count + 1] = done.result_count > 1 ? ')' : '\0';
+    done.structure = done.result_count > 1 ? structure : structure + 1;
     job_finish(work, &done, (size_t)payload_size);
 }
 
 void kernel_run(job *work) {
     call *state = must_allocate(sizeof *state);
     state->work = work;
-    state->order = work->order->kernel;
+    state->order = work->order->query;
     if (launch(state))
         deliver(state);
     else

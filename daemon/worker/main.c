@@ -69,14 +69,13 @@ void worker_close(void) {
     bk_close(self.main.device);
 }
 
-static void set_up(const Worker__Setup *setup, int page_fd) {
+static void set_up(const setup_order *setup, int page_fd) {
     static char *cache_dir;
     self.page = mmap(NULL, sizeof *self.page, PROT_READ | PROT_WRITE, MAP_SHARED, page_fd, 0);
     if (self.page == MAP_FAILED)
         give_up(strerror(errno));
     close(page_fd);
-    if (self.page->version != PAGE_VERSION)
-        give_up("the worker and the supervisor are of different versions");
+
     catch_fatal_signals();
     self.poll_ns = setup->poll_ns;
     self.sandbox = setup->sandbox;
@@ -85,32 +84,32 @@ static void set_up(const Worker__Setup *setup, int page_fd) {
         make_parents(cache_dir);
     worker_open(setup->ordinal, cache_dir);
 
-    Worker__Ready ready = WORKER__READY__INIT;
-    ready.version = BULKHEAD_VERSION;
-    ready.device = self.info.device;
-    ready.model = self.info.model;
-    ready.driver = self.info.driver;
-    ready.available = self.info.available;
-    ready.granularity = self.info.granularity;
-    Worker__Report report = WORKER__REPORT__INIT;
-    report.kind_case = WORKER__REPORT__KIND_READY;
-    report.ready = &ready;
-    send_report(&report, NULL, 0, -1);
+    const bk_info *info = &self.info;
+    const ready_report ready = {info->device, info->model, info->driver, info->available,
+                                info->granularity};
+    send_report(&(worker_report){REPORT_READY, .ready = ready}, NULL, 0, -1);
 }
 
 int main(int argc, char **argv) {
     if (argc == 4 && strcmp(argv[1], "--replay") == 0)
         return replay(argv[2], (int)strtol(argv[3], NULL, 10));
-    if (!tie_to_supervisor()) {
+    if (argc != 2 || !tie_to_supervisor()) {
         log_line("only bulkheadd and `bulkhead replay` start this program");
+        return EXIT_FAILURE;
+    }
+    /* An upgrade replaces this program before it restarts the supervisor. */
+    if (strcmp(argv[1], BULKHEAD_VERSION) != 0) {
+        log_line("the worker is version " BULKHEAD_VERSION
+                 " and the supervisor %s: restart bulkheadd",
+                 argv[1]);
         return EXIT_FAILURE;
     }
     frame from;
     int fd;
-    const Worker__Command *command = next_command(&from, &fd);
-    if (command == NULL || command->kind_case != WORKER__COMMAND__KIND_SETUP)
+    const worker_command *command = next_command(&from, &fd);
+    if (command == NULL || command->kind != COMMAND_SETUP)
         return EXIT_FAILURE;
-    set_up(command->setup, fd);
+    set_up(&command->setup, fd);
     obey_commands();
     worker_close();
     return EXIT_SUCCESS;

@@ -118,7 +118,7 @@ static void map_array(mapping *memory, int fd) {
         note_failure(memory, status, bk_error());
 }
 
-void mapping_attach(const Worker__Attach *attach, int fd) {
+void mapping_attach(const attach_order *attach, int fd) {
     mapping_detach(attach->memory);
     (attach->host ? map_buffer : map_array)(add(attach->memory, attach->size), fd);
     close(fd);
@@ -191,16 +191,10 @@ mapping *mapping_create(job *work, int64_t size, bool journal) {
     return memory;
 }
 
-void mapping_announce(const job *work, mapping *memory, bool journal) {
-    Worker__Created created = WORKER__CREATED__INIT;
-    created.sequence = work->order->sequence;
-    created.memory = memory->id;
-    created.size = memory->size;
-    created.journal = journal;
-    Worker__Report report = WORKER__REPORT__INIT;
-    report.kind_case = WORKER__REPORT__KIND_CREATED;
-    report.created = &created;
-    send_report(&report, NULL, 0, memory->fd);
+void mapping_announce(const job *work, mapping *memory) {
+    const created_report created = {work != NULL ? work->order->sequence : 0, memory->id,
+                                    memory->size};
+    send_report(&(worker_report){REPORT_CREATED, .created = created}, NULL, 0, memory->fd);
     close(memory->fd);
     memory->fd = -1;
 }

@@ -17,12 +17,7 @@ static struct {
 } batch;
 
 static void hand_back(uint64_t sequence) {
-    Worker__Done done = WORKER__DONE__INIT;
-    done.sequence = sequence;
-    done.handed_back = true;
-    Worker__Report report = WORKER__REPORT__INIT;
-    report.kind_case = WORKER__REPORT__KIND_DONE;
-    report.done = &done;
+    const worker_report report = {REPORT_DONE, .done = {sequence, .handed_back = true}};
     queue_report(&batch.dones, &report, NULL, 0, -1);
 }
 
@@ -48,7 +43,7 @@ void quick_flush(void) {
         send_reports(&batch.dones);
 }
 
-void quick_report(const job *work, Worker__Report *report, size_t payload_size) {
+void quick_report(const job *work, const worker_report *report, size_t payload_size) {
     if (work->code != 0) {
         hand_back(work->order->sequence);
         return;
@@ -60,7 +55,7 @@ void quick_report(const job *work, Worker__Report *report, size_t payload_size) 
         quick_flush();
 }
 
-void quick_run(const Worker__Job *order, const frame *from, lane *on) {
+void quick_run(const job_order *order, const frame *from, lane *on) {
     job work = {.order = order, .frame = from, .lane = on, .began = clock_now()};
     self.page->latest_quick = order->sequence;
     if (batch.count == 0)

@@ -19,14 +19,11 @@ static json_object *report;
 static bool succeeded;
 
 static struct {
-    Worker__Job job;
-    Worker__Evaluate order;
-    Worker__Variable variables[BQ_MAX_NAMES], *list[BQ_MAX_NAMES];
-    bq_array layouts[BQ_MAX_NAMES];
-    bq_number numbers[BQ_MAX_NAMES];
-    uint32_t meanings[BQ_MAX_NAMES];
-    bk_shape shape;
-} made = {.job = WORKER__JOB__INIT, .order = WORKER__EVALUATE__INIT};
+    job_order job;
+    query_order order;
+    variable_order variables[BQ_MAX_NAMES], *list[BQ_MAX_NAMES];
+    uint8_t meanings[BQ_MAX_NAMES];
+} made;
 
 static void print_lines(const char *heading, const char *text) {
     fputs(heading, stderr);
@@ -53,15 +50,15 @@ __attribute__((format(printf, 1, 2))) static _Noreturn void refuse(const char *f
 }
 
 /* In place of the supervisor. */
-static void listen_to(const Worker__Report *said) {
-    if (said->kind_case == WORKER__REPORT__KIND_FAULT) {
+static void listen_to(const worker_report *said) {
+    if (said->kind == REPORT_FAULT) {
         print_lines("FaultedError: ", said->fault);
-    } else if (said->kind_case == WORKER__REPORT__KIND_DONE) {
-        succeeded = said->done->error == NULL;
+    } else if (said->kind == REPORT_DONE) {
+        succeeded = said->done.code == 0;
         if (succeeded)
             puts("The request ran without a fault.");
         else
-            print_lines("The request failed without a fault: ", said->done->error->message);
+            print_lines("The request failed without a fault: ", said->done.message);
     }
     fflush(stdout);
 }
@@ -157,10 +154,7 @@ static uint64_t load(json_object *entry, int64_t size, bool sent) {
     job work = {.order = &made.job, .lane = &self.main};
     mapping *memory;
     if (sent) {
-        Worker__Attach buffer = WORKER__ATTACH__INIT;
-        buffer.memory = ++last_buffer;
-        buffer.size = round_up(size, getpagesize());
-        buffer.host = true;
+        const attach_order buffer = {++last_buffer, round_up(size, getpagesize()), .host = true};
         mapping_attach(&buffer, fd);
         memory = mapping_find(&work, buffer.memory);
     } else {
@@ -186,17 +180,15 @@ static void read_operand(json_object *entry, size_t index, bool of_kernel) {
         [BQ_NUMBER] = "number", [SCALAR] = "scalar",     [OUTPUT] = "output"};
     const int kind =
         choose(report_text(entry, "kind"), kinds, OUTPUT + of_kernel, "a kind of operand");
-    Worker__Variable *wire = made.list[index] = &made.variables[index];
-    bq_array *layout = &made.layouts[index];
-    worker__variable__init(wire);
+    variable_order *wire = made.list[index] = &made.variables[index];
+    bq_array *layout = &wire->layout;
     wire->kind = kind == SCALAR ? BQ_ARGUMENT : kind == OUTPUT ? BQ_UPLOAD : kind;
     wire->is_scalar = kind == SCALAR;
     wire->output = kind == OUTPUT;
     wire->writable = kind == BQ_UPLOAD;
-    wire->stored_name = (char *)report_text(entry, "stored");
+    wire->stored_name = report_text(entry, "stored");
     if (kind == BQ_NUMBER) {
-        read_number(entry, &made.numbers[index]);
-        wire->number = (ProtobufCBinaryData){sizeof(bq_number), (uint8_t *)&made.numbers[index]};
+        read_number(entry, &wire->number);
         return;
     }
     if (kind == BQ_STORED && !of_kernel && report_text(entry, "dtype")[0] == '\0')
@@ -205,11 +197,9 @@ static void read_operand(json_object *entry, size_t index, bool of_kernel) {
     if (wire->is_scalar && layout->rank > 0)
         refuse("the scalar '%s' has a shape", report_text(entry, "name"));
     wire->has_array = true;
-    wire->dtype = layout->dtype;
-    wire->n_shape = (size_t)layout->rank;
-    wire->shape = layout->shape;
+
     if (!wire->output && layout_size(layout) > 0)
-        wire->memory = load(entry, layout_size(layout), wire->kind == BQ_ARGUMENT);
+        wire->place.memory = load(entry, layout_size(layout), wire->kind == BQ_ARGUMENT);
 }
 
 static void read_statement(void) {
@@ -217,22 +207,22 @@ static void read_statement(void) {
         [BK_RAISE] = "raise", [BK_WRAP] = "wrap", [BK_SKIP] = "skip"};
     json_object *meanings;
     bq_error error;
-    made.job.kind_case = WORKER__JOB__KIND_EVALUATE;
+    made.job.kind = JOB_EVALUATE;
     made.order.bounds = choose(report_text(report, "bounds"), modes, BK_WRAP + 1, "a bounds mode");
-    made.order.n_meanings = find_list(report, "meanings", BQ_MAX_NAMES, &meanings);
+    made.order.meaning_count = find_list(report, "meanings", BQ_MAX_NAMES, &meanings);
     made.order.meanings = made.meanings;
-    parse *parsed = parse_get(made.order.text.data, made.order.text.len, &error);
+    parse *parsed = parse_get(made.order.text, made.order.text_size, &error);
     if (parsed == NULL)
         refuse("%s", error.message);
     for (int i = 0; i < parsed->name_count; i++) {
-        if ((size_t)parsed->name_count != made.order.n_meanings ||
-            (uint64_t)item(meanings, i) >= made.order.n_variables)
+        if ((size_t)parsed->name_count != made.order.meaning_count ||
+            (uint64_t)item(meanings, i) >= made.order.variable_count)
             refuse("the statement's names do not match its operands");
-        made.meanings[i] = (uint32_t)item(meanings, i);
+        made.meanings[i] = (uint8_t)item(meanings, i);
         made.variables[made.meanings[i]].writable |= parsed->names[i].written;
     }
     if (parsed->name_count == 0)
-        made.order.n_meanings = 0;
+        made.order.meaning_count = 0;
     parse_drop(parsed);
 }
 
@@ -242,13 +232,14 @@ static void read_kernel(void) {
     if (find_list(kernel, "grid", 3, &grid) != 3 || find_list(kernel, "block", 3, &block) != 3)
         refuse("the kernel had not been launched");
     for (size_t d = 0; d < 3; d++) {
-        made.shape.grid[d] = (uint32_t)item(grid, d);
-        made.shape.block[d] = (uint32_t)item(block, d);
+        made.order.shape.grid[d] = (uint32_t)item(grid, d);
+        made.order.shape.block[d] = (uint32_t)item(block, d);
     }
-    made.shape.shared_size = json_object_get_int(json_object_object_get(kernel, "shared_size"));
-    made.job.kind_case = WORKER__JOB__KIND_KERNEL;
-    made.order.shape = (ProtobufCBinaryData){sizeof made.shape, (uint8_t *)&made.shape};
-    made.order.entry = (char *)report_text(report, "entry");
+    made.order.shape.shared_size =
+        json_object_get_int(json_object_object_get(kernel, "shared_size"));
+    made.job.kind = JOB_KERNEL;
+
+    made.order.entry = report_text(report, "entry");
 
     af_error absent;
     const char *symbol = report_text(kernel, "name");
@@ -257,8 +248,7 @@ static void read_kernel(void) {
     code.binary = report_read_file(directory, REPORT_BINARY, &code.binary_size, &absent);
     if (code.assembly != NULL && code.binary != NULL &&
         strcmp(report_text(report, "model"), self.info.model) == 0)
-        kernel_remember(must_copy(made.order.text.data, made.order.text.len), made.order.entry,
-                        &code);
+        kernel_remember(must_copy(made.order.text, made.order.text_size), made.order.entry, &code);
     else
         bk_code_free(&code);
 }
@@ -266,15 +256,15 @@ static void read_kernel(void) {
 static void read_request(bool is_kernel) {
     af_error error;
     json_object *operands;
-    made.order.text.data = (uint8_t *)report_read_file(
-        directory, is_kernel ? REPORT_SOURCE : REPORT_STATEMENT, &made.order.text.len, &error);
-    if (made.order.text.data == NULL)
+    made.order.text = report_read_file(directory, is_kernel ? REPORT_SOURCE : REPORT_STATEMENT,
+                                       &made.order.text_size, &error);
+    if (made.order.text == NULL)
         refuse("%s", error.message);
-    made.job.evaluate = &made.order; /* Or kernel, in the same union. */
+    made.job.query = &made.order;
     made.order.max_handles = BQ_MAX_RESULTS;
     made.order.variables = made.list;
-    made.order.n_variables = find_list(report, "operands", BQ_MAX_NAMES, &operands);
-    for (size_t i = 0; i < made.order.n_variables; i++)
+    made.order.variable_count = find_list(report, "operands", BQ_MAX_NAMES, &operands);
+    for (size_t i = 0; i < made.order.variable_count; i++)
         read_operand(json_object_array_get_idx(operands, i), i, is_kernel);
     (is_kernel ? read_kernel : read_statement)();
 }
@@ -295,7 +285,7 @@ int replay(const char *path, int ordinal) {
     made.job.sequence = 1;
     made.job.ceiling = INT64_MAX / 2;
     made.job.alone = true;
-    made.job.kind_case = WORKER__JOB__KIND_DRILL;
+    made.job.kind = JOB_DRILL;
     if (!is_drill)
         read_request(is_kernel);
     job_run(&made.job, &(frame){.payload = (const uint8_t *)""});

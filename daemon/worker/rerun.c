@@ -15,10 +15,9 @@ static ProtobufCBinaryData bytes_of(const char *text) {
     return (ProtobufCBinaryData){strlen(text), (uint8_t *)text};
 }
 
-static void describe_number(const Worker__Variable *from, parts *to) {
+static void describe_number(const variable_order *from, parts *to) {
     Bulkhead__Argument *argument = &to->argument;
-    bq_number number;
-    memcpy(&number, from->number.data, sizeof number);
+    const bq_number number = from->number;
     if (number.kind == BQ_BOOL) {
         argument->value_case = BULKHEAD__ARGUMENT__VALUE_BOOLEAN;
         argument->boolean = number.integer != 0;
@@ -40,44 +39,42 @@ static void describe_number(const Worker__Variable *from, parts *to) {
 }
 
 /* Returns where its bytes end in the payload. */
-static int64_t describe_array(const Worker__Variable *from, parts *to) {
+static int64_t describe_array(variable_order *from, parts *to) {
     Bulkhead__Array *array = &to->array;
     to->argument.value_case =
         from->is_scalar ? BULKHEAD__ARGUMENT__VALUE_SCALAR : BULKHEAD__ARGUMENT__VALUE_ARRAY;
-    bulkhead__array__init(to->argument.array = array);
-    array->dtype = (Bulkhead__Dtype)(from->dtype + 1);
-    array->n_shape = from->n_shape;
-    array->shape = (uint64_t *)from->shape;
-    if (from->memory != 0) {
+    *array = wire_array(&from->layout);
+    to->argument.array = array;
+    if (from->place.memory != 0) {
         array->place_case = BULKHEAD__ARRAY__PLACE_HANDLE;
-        array->handle = from->memory;
+        array->handle = from->place.memory;
         return 0;
     }
     array->place_case = BULKHEAD__ARRAY__PLACE_PAYLOAD_OFFSET;
-    array->payload_offset = (uint64_t)from->offset;
-    return from->offset + bq_array_size(from->dtype, (int)from->n_shape, from->shape);
+    array->payload_offset = (uint64_t)from->place.offset;
+    return from->place.offset + layout_size(&from->layout);
 }
 
 bool rerun_save(job *work) {
     static parts described[BQ_MAX_NAMES];
-    const Worker__Evaluate *order = work->order->evaluate;
+    const query_order *order = work->order->query;
     bq_error error;
-    parse *parsed = parse_get(order->text.data, order->text.len, &error);
+    parse *parsed = parse_get(order->text, order->text_size, &error);
     if (parsed == NULL)
         return job_fail(work, (error_code)error.status, "%s", error.message);
 
     Bulkhead__Argument *arguments[BQ_MAX_NAMES];
     Bulkhead__Query query = BULKHEAD__QUERY__INIT;
-    query.text = order->text;
+    query.text = (ProtobufCBinaryData){order->text_size, (uint8_t *)order->text};
     query.arguments = arguments;
     query.bounds = order->bounds == BK_WRAP   ? BULKHEAD__QUERY__BOUNDS__WRAP
                    : order->bounds == BK_SKIP ? BULKHEAD__QUERY__BOUNDS__SKIP
                                               : BULKHEAD__QUERY__BOUNDS__RAISE;
     int64_t payload_size = 0;
     for (int i = 0; i < parsed->name_count; i++) {
-        const Worker__Variable *variable = order->variables[order->meanings[i]];
+        variable_order *variable = order->variables[order->meanings[i]];
         if (variable->kind == BQ_STORED && variable->writable)
-            self.page->target = variable->memory;
+            self.page->target = variable->place.memory;
         if (variable->kind == BQ_STORED &&
             strcmp(variable->stored_name, parsed->names[i].text) == 0)
             continue;

@@ -6,8 +6,8 @@
 #define BULKHEAD_WORKER_WORKER_H
 
 #include "daemon/common/base.h"
+#include "daemon/common/messages.h"
 #include "daemon/common/page.h"
-#include "daemon/common/wire.h"
 
 /* Device memory, or a client's buffer, as this process has mapped it. */
 typedef struct mapping {
@@ -33,7 +33,7 @@ typedef struct {
 } lane;
 
 typedef struct {
-    const Worker__Job *order;
+    const job_order *order;
     lane *lane;
     const frame *frame; /* Valid until its first wait. */
     uint64_t began;
@@ -52,7 +52,7 @@ extern struct worker {
     worker_page *page;
     uint64_t poll_ns;
     bool sandbox;
-    void (*listener)(const Worker__Report *report); /* In a replay, in place of the socket. */
+    void (*listener)(const worker_report *report); /* In a replay, in place of the socket. */
 } self;
 
 void worker_open(int ordinal, const char *cache_dir); /* self.page has been set. */
@@ -61,24 +61,24 @@ void worker_close(void);
 /* commands.c */
 
 /* Returns NULL once the supervisor has closed the socket. The caller owns *fd, which may be -1. */
-const Worker__Command *next_command(frame *from, int *fd);
+const worker_command *next_command(frame *from, int *fd);
 void obey_commands(void);
 /* Returns when the main lane's tasks are over, or at once if the job must run alone. */
 void let_quick_jobs_pass(const job *work);
 /* One short pause of a job that is waiting for the supervisor, in which quick jobs may run. */
 void await_supervisor(const job *work);
-void queue_report(frame_writer *queue, Worker__Report *report, const void *payload, size_t size,
-                  int fd);
+void queue_report(frame_writer *queue, const worker_report *report, const void *payload,
+                  size_t size, int fd);
 /* Each returns once all is in the socket, where it outlives this process. */
 void send_reports(frame_writer *queue);
-void send_report(Worker__Report *report, const void *payload, size_t size, int fd);
+void send_report(const worker_report *report, const void *payload, size_t size, int fd);
 void send_trace(const bk_trace *trace); /* Of the latest ordinary job. */
 /* Ends the process. Call it only when no task can store any more. */
 _Noreturn void give_up(const char *why);
 
 /* jobs.c. Functions that take a job return false once they have noted a failure in it. */
 
-void job_run(const Worker__Job *order, const frame *from);
+void job_run(const job_order *order, const frame *from);
 bool job_fail(job *work, error_code code, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 bool job_check(job *work, bk_status status); /* Gives up on BK_LOST. */
@@ -87,12 +87,12 @@ bool job_start(job *work, const bk_task *task);
 bool job_copy(job *work, void *to, const void *from, int64_t size);
 bool job_wait(job *work);
 /* Sends done, or else the job's failure. The payload is the first bytes of its lane's out. */
-void job_finish(job *work, Worker__Done *done, size_t payload_size);
+void job_finish(job *work, const job_done *done, size_t payload_size);
 
 /* quick.c */
 
-void quick_run(const Worker__Job *order, const frame *from, lane *on);
-void quick_report(const job *work, Worker__Report *report, size_t payload_size);
+void quick_run(const job_order *order, const frame *from, lane *on);
+void quick_report(const job *work, const worker_report *report, size_t payload_size);
 void quick_flush(void); /* Finishes the batch, if there is one. */
 
 /* evaluate.c */
@@ -114,13 +114,14 @@ int replay(const char *path, int ordinal);
 
 void mappings_open(void);
 void mappings_close(void);
-void mapping_attach(const Worker__Attach *attach, int fd); /* Takes the fd. */
-void mapping_detach(uint64_t id);                          /* Accepts one that is gone. */
+void mapping_attach(const attach_order *attach, int fd); /* Takes the fd. */
+void mapping_detach(uint64_t id);                        /* Accepts one that is gone. */
 mapping *mapping_find(job *work, uint64_t id);
 /* New device memory within the job's ceiling. Only the journal may use the reserve. */
 mapping *mapping_create(job *work, int64_t size, bool journal);
-/* Hands new memory to the supervisor. It stays mapped. */
-void mapping_announce(const job *work, mapping *memory, bool journal);
+/* Hands new memory to the supervisor, for a job or else as a piece of the journal. It stays mapped.
+ */
+void mapping_announce(const job *work, mapping *memory);
 /* Gives the scratch pool what the job's ceiling leaves. */
 void mappings_budget(const job *work);
 void mappings_rest(void);                    /* Gives back idle scratch. */
@@ -145,7 +146,9 @@ void journal_roll_back(const job *work);
  * until the supervisor has made those changes, or a death between the two would leave half of it.
  */
 void journal_await_acceptance(const job *work);
-/* Frees what the job's records took. Call it once its Done has been sent. */
-void journal_release(void);
+/* Frees what the job's records took, but for one piece. Call it once its Done has been sent. */
+void journal_release(const job *work);
+/* Frees that piece. Returns whether the job would have had more room without it. */
+bool journal_shrink(void);
 
 #endif
