@@ -9,7 +9,7 @@ foreach(name bulkhead catalog)
     DEPENDS ${name}.proto)
 endforeach()
 
-add_library(proto STATIC bulkhead.pb-c.c frame.c)
+add_library(proto STATIC bulkhead.pb-c.c frame.c mailbox.c)
 target_link_libraries(proto PUBLIC PkgConfig::protobuf_c)
 
 add_library(catalog-proto STATIC catalog.pb-c.c)

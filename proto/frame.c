@@ -57,6 +57,10 @@ static bool queue_reserve(frame_queue *queue, size_t size) {
     return true;
 }
 
+static uint64_t queue_end(const frame_queue *queue) {
+    return queue->position + queue_size(queue);
+}
+
 static void queue_consume(frame_queue *queue, size_t size) {
     queue->position += size;
     queue->head += size;
@@ -97,7 +101,7 @@ static void discard(const frame_reader *reader, int fd) {
 }
 
 static bool keep_fds(frame_reader *reader, struct msghdr *header, size_t size) {
-    const uint64_t begin = reader->queue.position + queue_size(&reader->queue);
+    const uint64_t begin = queue_end(&reader->queue);
     bool kept = (header->msg_flags & MSG_CTRUNC) == 0;
     for (struct cmsghdr *c = CMSG_FIRSTHDR(header); c != NULL; c = CMSG_NXTHDR(header, c)) {
         if (c->cmsg_level != SOL_SOCKET || c->cmsg_type != SCM_RIGHTS)
@@ -118,8 +122,26 @@ static bool keep_fds(frame_reader *reader, struct msghdr *header, size_t size) {
     return kept;
 }
 
+bool frame_has_mail(frame_reader *reader) {
+    return mailbox_open(reader->mailbox, queue_end(&reader->queue)) > 0;
+}
+
+bool frame_is_due(frame_reader *reader) {
+    return frame_has_mail(reader) || reader->mailbox->sent > queue_end(&reader->queue);
+}
+
 ssize_t frame_receive(frame_reader *reader, int socket) {
     frame_queue *queue = &reader->queue;
+    const size_t mail = reader->mailbox != NULL ? mailbox_shut(reader->mailbox) : 0;
+    if (mail > 0) {
+        if (!queue_reserve(queue, mail))
+            return -ENOMEM;
+        if (!mailbox_take(reader->mailbox, queue->data + queue->tail, mail))
+            return -EAGAIN;
+        queue->tail += mail;
+        return (ssize_t)mail;
+    }
+
     frame next;
     const ssize_t missing = peek_header(reader, &next) - (ssize_t)queue_size(queue);
     if (!queue_reserve(queue, missing > 0 ? (size_t)missing : LEAST_READ / 2))
@@ -183,7 +205,7 @@ static int queue_fd(frame_writer *writer, int fd) {
     struct frame_fd *entry = malloc(sizeof *entry);
     if (entry == NULL)
         return -ENOMEM;
-    *entry = (struct frame_fd){.position = writer->queue.position + queue_size(&writer->queue),
+    *entry = (struct frame_fd){.position = queue_end(&writer->queue),
                                .fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)};
     if (entry->fd < 0) {
         const int rc = -errno;
@@ -241,6 +263,11 @@ int frame_put(frame_writer *writer, const ProtobufCMessage *message, const void 
 
 int frame_send(frame_writer *writer, int socket) {
     frame_queue *queue = &writer->queue;
+    if (queue_size(queue) > 0 && writer->mailbox != NULL && writer->first_fd == NULL &&
+        mailbox_put(writer->mailbox, queue->data + queue->head, queue_size(queue))) {
+        queue_consume(queue, queue_size(queue));
+        writer->mailed = queue->position;
+    }
     while (queue_size(queue) > 0) {
         struct iovec bytes = {queue->data + queue->head, queue_size(queue)};
         struct msghdr header = {.msg_iov = &bytes, .msg_iovlen = 1};
@@ -264,11 +291,19 @@ int frame_send(frame_writer *writer, int socket) {
             return errno == EINTR ? -EAGAIN : -errno;
         if (header.msg_control != NULL)
             drop_first_fd(writer);
+        if (writer->mailbox != NULL)
+            mailbox_count(writer->mailbox, (size_t)sent);
         queue_consume(queue, (size_t)sent);
         if ((size_t)sent < bytes.iov_len)
             return -EAGAIN;
     }
     return 0;
+}
+
+size_t frame_recall(frame_writer *writer) {
+    return writer->mailbox != NULL && writer->mailed == writer->queue.position
+               ? mailbox_recall(writer->mailbox)
+               : 0;
 }
 
 size_t frame_unsent(const frame_writer *writer) {

@@ -17,6 +17,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/timerfd.h>
 #include <time.h>
 #include <unistd.h>
@@ -24,6 +25,7 @@
 enum {
     DEFAULT_SPIN_US = 200,
     YIELD_AFTER_US = 100,
+    LOOK_EVERY_US = 500, /* At the socket, while polling: only that can say that it has ended. */
     SPIN_NEEDS_CPUS = 4, /* The client, the supervisor and a worker all poll. */
     FIRST_WINDOW = 16,   /* Until the daemon has stated its limit. */
     CONNECT_TIMEOUT_S = 5,
@@ -52,7 +54,7 @@ int64_t deadline_after(uint64_t timeout_us) {
     return now_us() + (int64_t)(timeout_us < INT64_MAX / 2 ? timeout_us : INT64_MAX / 2);
 }
 
-static void close_fd(int *fd) {
+void close_fd(int *fd) {
     const int cause = errno;
     if (*fd >= 0)
         close(*fd);
@@ -112,22 +114,43 @@ static int open_socket(const struct sockaddr_un *address, int flags) {
     return fd;
 }
 
+static bool queue_hello(bh_conn *conn) {
+    int fd;
+    conn->mailboxes = shareable_new("bulkhead-mailboxes", sizeof *conn->mailboxes, &fd);
+    if (conn->mailboxes == NULL)
+        return false;
+    conn->writer.mailbox = &conn->mailboxes->requests;
+    Bulkhead__Hello hello = BULKHEAD__HELLO__INIT;
+    Bulkhead__Request message = BULKHEAD__REQUEST__INIT;
+    hello.version = FRAME_VERSION;
+    hello.mailboxes = true;
+    message.id = HELLO_ID;
+    message.kind_case = BULKHEAD__REQUEST__KIND_HELLO;
+    message.hello = &hello;
+    const int rc = frame_put(&conn->writer, &message.base, NULL, 0, fd);
+    close(fd);
+    errno = -rc;
+    return rc == 0;
+}
+
+static void end_stream(bh_conn *conn) {
+    frame_reader_free(&conn->reader);
+    frame_writer_free(&conn->writer);
+    frame_arena_free(&conn->arena);
+    if (conn->mailboxes != NULL)
+        munmap(conn->mailboxes, sizeof *conn->mailboxes);
+    conn->mailboxes = NULL;
+}
+
 bool conn_open(bh_conn *conn, int flags) {
     int fd = open_socket(&conn->address, flags);
     if (fd < 0)
         return false;
-    Bulkhead__Hello hello = BULKHEAD__HELLO__INIT;
-    Bulkhead__Request message = BULKHEAD__REQUEST__INIT;
-    hello.version = FRAME_VERSION;
-    message.id = HELLO_ID;
-    message.kind_case = BULKHEAD__REQUEST__KIND_HELLO;
-    message.hello = &hello;
     struct epoll_event readable = {.events = EPOLLIN};
-    if (frame_put(&conn->writer, &message.base, NULL, 0, -1) != 0 ||
+    if (!queue_hello(conn) ||
         (conn->poll_fd >= 0 && epoll_ctl(conn->poll_fd, EPOLL_CTL_ADD, fd, &readable) < 0)) {
-        frame_writer_free(&conn->writer);
+        end_stream(conn);
         close_fd(&fd);
-        errno = ENOMEM;
         return false;
     }
     failure_free(&conn->failure);
@@ -174,9 +197,7 @@ void conn_close_socket(bh_conn *conn) {
         shutdown(conn->socket, SHUT_RDWR);
     }
     close_fd(&conn->socket);
-    frame_reader_free(&conn->reader);
-    frame_writer_free(&conn->writer);
-    frame_arena_free(&conn->arena);
+    end_stream(conn);
 }
 
 void conn_drop(bh_conn *conn) {
@@ -343,6 +364,17 @@ static bool sleep_on_socket(const bh_conn *conn, int timeout_ms) {
     return poll(&watch, 1, timeout_ms) >= 0;
 }
 
+/* Returns when there may be something to do. The caller must then advance, and not sleep. */
+static void spin(bh_conn *conn, int64_t active, int64_t now) {
+    const bool by_mailbox = conn->reader.mailbox != NULL && frame_unsent(&conn->writer) == 0;
+    const int64_t look_at = now + LOOK_EVERY_US;
+    do
+        if (now - active >= YIELD_AFTER_US)
+            sched_yield(); /* Whoever is late may be waiting for this CPU. */
+    while (by_mailbox && !frame_is_due(&conn->reader) && (now = now_us()) < look_at &&
+           now - active < conn->spin_us);
+}
+
 static void wait_for(bh_conn *conn, const bh_result *result, int timeout_ms) {
     const int64_t start = now_us();
     for (int64_t active = start;;) {
@@ -355,10 +387,10 @@ static void wait_for(bh_conn *conn, const bh_result *result, int timeout_ms) {
             return;
         if (arrived)
             active = now;
-        else if (now - active >= conn->spin_us && !sleep_on_socket(conn, left_ms))
+        else if (now - active < conn->spin_us)
+            spin(conn, active, now);
+        else if (!sleep_on_socket(conn, left_ms))
             return;
-        else if (now - active >= YIELD_AFTER_US && now - active < conn->spin_us)
-            sched_yield(); /* Whoever is late may be waiting for this CPU. */
     }
 }
 

@@ -196,6 +196,7 @@ struct bh_conn {
     uint64_t epoch, default_timeout_us;
     size_t window, chunk_size;
 
+    mailbox_pair *mailboxes; /* Or NULL. */
     frame_reader reader;
     frame_writer writer;
     frame_arena arena;
@@ -223,6 +224,7 @@ bool layout_set(array_layout *to, bh_dtype dtype, int64_t rank, const int64_t *s
 
 /* conn.c */
 int64_t now_us(void);
+void close_fd(int *fd); /* Accepts -1, and leaves that. It keeps errno. */
 int64_t deadline_after(uint64_t timeout_us);
 /* Connects a socket with these flags, and queues the Hello. Sets errno if it cannot. */
 bool conn_open(bh_conn *conn, int flags);
@@ -262,6 +264,8 @@ void send_release(bh_conn *conn, uint64_t handle);
 bool receive(bh_conn *conn);
 
 /* memory.c. These accept NULL. */
+/* Zeroed memory that the daemon will accept. Sets *fd, or returns NULL and sets errno. */
+void *shareable_new(const char *name, size_t size, int *fd);
 bh_buffer *buffer_find(const bh_conn *conn, const void *data, size_t size); /* A new reference. */
 void buffer_unref(bh_buffer *buffer);
 bh_upload *upload_new(bh_conn *conn, const array_layout *layout);

@@ -9,6 +9,18 @@
 #include <unistd.h>
 #include <utlist.h>
 
+void *shareable_new(const char *name, size_t size, int *fd) {
+    void *data = MAP_FAILED;
+    *fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (*fd >= 0 && ftruncate(*fd, (off_t)size) == 0 &&
+        fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
+        data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
+    if (data != MAP_FAILED)
+        return data;
+    close_fd(fd);
+    return NULL;
+}
+
 bh_status bh_buffer_new(bh_conn *conn, size_t size, bh_buffer **out) {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     *out = NULL;
@@ -18,18 +30,11 @@ bh_status bh_buffer_new(bh_conn *conn, size_t size, bh_buffer **out) {
     }
     size = (size + page - 1) / page * page;
 
-    void *data = MAP_FAILED;
+    int fd;
     bh_buffer *buffer = malloc(sizeof *buffer);
-    const int fd = memfd_create("bulkhead-buffer", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (buffer != NULL && fd >= 0 && ftruncate(fd, (off_t)size) == 0 &&
-        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
-        data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (data == MAP_FAILED) {
-        const int cause = errno;
-        if (fd >= 0)
-            close(fd);
+    void *data = buffer != NULL ? shareable_new("bulkhead-buffer", size, &fd) : NULL;
+    if (data == NULL) {
         free(buffer);
-        errno = cause;
         return BH_ERR_MEMORY;
     }
     *buffer = (bh_buffer){.conn = conn,

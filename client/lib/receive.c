@@ -27,6 +27,8 @@ static bool take_welcome(bh_conn *conn, const Bulkhead__Welcome *welcome) {
     /* As CUDA's own waits do. A daemon on the CPU needs the cores itself. */
     if (!conn->spin_chosen && conn->spin_us > 0 && strcmp(conn->device, "cpu") != 0)
         conn->spin_us = GPU_SPIN_US;
+    if (welcome->mailboxes)
+        conn->reader.mailbox = &conn->mailboxes->replies;
     conn->greeted = true;
     conn->reconnecting = false;
     conn->daemon_returns = welcome->restarts;

@@ -79,6 +79,8 @@ static void fail_queue(bh_conn *conn) {
 
 void conn_lose(bh_conn *conn) {
     const bool never_greeted = conn->reconnecting;
+    if (conn->bytes_sent > 0)
+        conn->bytes_sent -= frame_recall(&conn->writer);
     conn_close_socket(conn);
     conn->reconnecting = true;
     forget_session(conn);

@@ -66,6 +66,8 @@ typedef struct {
     _Atomic uint64_t launched_ns;  /* When the user's kernel that is running began, or 0. */
     _Atomic uint64_t latest_quick; /* The sequence of the latest quick job begun. */
     _Atomic bool signalled;        /* It dies of a fault's signal, but another process sent it. */
+
+    mailbox_pair mailboxes;
 } worker_page;
 
 _Static_assert(sizeof(journal_record) == 64 + 16 * 16 && offsetof(worker_page, records) == 56 &&

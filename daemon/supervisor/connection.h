@@ -28,6 +28,7 @@ typedef struct {
 
 struct connection {
     channel link;
+    mailbox_pair *mailboxes; /* Or NULL. */
     struct ucred peer;
     client_standing standing;
     bool greeted;
@@ -93,7 +94,9 @@ step budget_admit(request *r, int arrays, int64_t lasting, int64_t passing);
  * there is a buffer. */
 void transfer_order(request *r, memory *held, int64_t offset, const memory *buffer,
                     int64_t buffer_offset, int64_t size, bool inward);
-void transfer_forget(connection *c); /* Frees its handles and shares. */
+/* Takes the fd of a Hello. Returns false if it cannot be used, which costs the client only time. */
+bool transfer_open_mailboxes(connection *c);
+void transfer_forget(connection *c); /* Frees its handles, shares and mailboxes. */
 
 /* listener.c. Each logs why it fails. */
 

@@ -20,6 +20,7 @@ static step receive_hello(request *r) {
     welcome.epoch = persistence_epoch();
     welcome.default_timeout_us = config.timeout_ns / MICROSECOND;
     welcome.restarts = keep_is_on();
+    welcome.mailboxes = r->message->hello->mailboxes && transfer_open_mailboxes(r->conn);
     welcome.max_message_size = FRAME_MAX_MESSAGE;
     welcome.max_payload_size = FRAME_MAX_PAYLOAD;
     welcome.max_in_flight = MAX_IN_FLIGHT;

@@ -8,13 +8,21 @@
 #include "daemon/supervisor/pool.h"
 #include "daemon/supervisor/publish.h"
 
-enum { GPU_POLL_FACTOR = 50, TICK_MS = 10 };
+enum {
+    GPU_POLL_FACTOR = 50,
+    TICK_MS = 10,
+    MOST_POLLED = 64,
+    GLANCE_NS = 2000, /* How long mailboxes are polled between two looks at the sockets. */
+};
 
 static uv_prepare_t turn;
 static uv_idle_t spin; /* While it is active, the loop polls and does not sleep. */
 static uv_timer_t ticker;
 static bool active, again;
 static uint64_t last_worked, last_tick;
+/* The channels whose mailboxes may be open: those that were active lately. */
+static channel *polled[MOST_POLLED];
+static int polled_count;
 
 void loop_again(void) {
     again = true;
@@ -24,29 +32,57 @@ static void on_spin(uv_idle_t *watcher) {
     (void)watcher;
 }
 
+static void stop_polling(int index) {
+    polled[index]->polled_until = 0;
+    polled[index] = polled[--polled_count];
+}
+
+/* Reads the mailboxes that are full, and shuts those that are not to be polled after now. */
+static void read_mail(uint64_t now) {
+    channel *full[MOST_POLLED];
+    int count = 0;
+    for (int i = polled_count - 1; i >= 0; i--) {
+        channel *link = polled[i];
+        const bool stays = now < link->polled_until && (link->events & UV_READABLE) != 0;
+        if (stays ? frame_has_mail(&link->reader) : mailbox_shut(link->reader.mailbox) > 0)
+            full[count++] = link;
+        if (!stays)
+            stop_polling(i);
+    }
+    active |= count > 0;
+    for (int i = 0; i < count; i++)
+        if (full[i]->fd >= 0) /* An earlier one's callback may have closed it. */
+            full[i]->ready(full[i]->owner, true);
+}
+
 static void on_turn(uv_prepare_t *watcher) {
     (void)watcher;
-    const bool worked = active || again;
-    active = again = false;
-    if (worked) {
+    uint64_t now = clock_now();
+    const uint64_t glance_until = now + GLANCE_NS;
+    do
+        read_mail(now);
+    while (!active && !again && polled_count > 0 && (now = clock_now()) < glance_until);
+    if (active || again) {
+        active = again = false;
+        last_worked = now;
         connections_serve();
         pool_serve();
         metrics_turn();
         publish_soon();
+        last_worked = now = clock_now();
     }
-    const uint64_t now = clock_now();
-    if (worked)
-        last_worked = now;
     /* Waking costs a bulk request a tenth of its time, and a GPU leaves the cores free to poll. */
     const uint64_t idle = now - last_worked;
-    if (again || idle < config.poll_ns ||
-        (idle < GPU_POLL_FACTOR * config.poll_ns && pool_awaits_gpu())) {
+    const bool polls = again || idle < config.poll_ns ||
+                       (idle < GPU_POLL_FACTOR * config.poll_ns && pool_awaits_gpu());
+    if (!polls)
+        read_mail(UINT64_MAX);
+    if (polls || active)
         uv_idle_start(&spin, on_spin);
-        if (idle > YIELD_AFTER_NS)
-            sched_yield(); /* The process that we are waiting for may want this core. */
-    } else {
+    else
         uv_idle_stop(&spin);
-    }
+    if (polls && idle > YIELD_AFTER_NS)
+        sched_yield(); /* The process that we are waiting for may want this core. */
 }
 
 static void on_tick(uv_timer_t *timer) {
@@ -117,7 +153,18 @@ int channel_open(channel *link, int fd, void (*ready)(void *owner, bool readable
     return uv_poll_init(uv_default_loop(), &link->poll, fd);
 }
 
+void channel_use_mailboxes(channel *link, mailbox *in, mailbox *out) {
+    link->reader.mailbox = in;
+    link->writer.mailbox = out;
+}
+
 void channel_watch(channel *link, bool input) {
+    if (input && link->reader.mailbox != NULL && config.poll_ns > 0 &&
+        (link->polled_until != 0 || polled_count < MOST_POLLED)) {
+        if (link->polled_until == 0)
+            polled[polled_count++] = link;
+        link->polled_until = last_worked + GPU_POLL_FACTOR * config.poll_ns;
+    }
     const int events =
         (input ? UV_READABLE : 0) | (frame_unsent(&link->writer) > 0 ? UV_WRITABLE : 0);
     if (events != link->events)
@@ -130,6 +177,9 @@ static void on_channel_closed(uv_handle_t *watcher) {
 }
 
 void channel_close(channel *link, void (*closed)(void *owner)) {
+    for (int i = 0; link->polled_until != 0; i++)
+        if (polled[i] == link)
+            stop_polling(i);
     link->closed = closed;
     uv_close((uv_handle_t *)&link->poll, on_channel_closed);
     loop_close_fd(link->fd); /* Unread messages in it may hold the last fd of much memory. */

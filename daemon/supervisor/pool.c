@@ -382,6 +382,7 @@ static void spawn(int slot, bool as_sandbox) {
     } else if ((rc = launch(w, program, sockets[1])) != 0) {
         dismantle(w);
     } else {
+        channel_use_mailboxes(&w->link, &w->page->mailboxes.replies, &w->page->mailboxes.requests);
         pool[slot] = w;
         pool_extent += slot == pool_extent;
         w->pid = w->process.pid;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -380,7 +381,23 @@ static step admit_unshare(request *r) {
 
 const request_kind unshare_kind = {.admit = admit_unshare};
 
+bool transfer_open_mailboxes(connection *c) {
+    const int fd = frame_take_fd(&c->link.reader);
+    int64_t size = 0;
+    mailbox_pair *pair = MAP_FAILED;
+    if (fd >= 0 && unfit_to_share(fd, &size) == NULL && size == sizeof *pair)
+        pair = mmap(NULL, sizeof *pair, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    loop_close_fd(fd);
+    if (pair == MAP_FAILED)
+        return false;
+    c->mailboxes = pair;
+    channel_use_mailboxes(&c->link, &pair->requests, &pair->replies);
+    return true;
+}
+
 void transfer_forget(connection *c) {
+    if (c->mailboxes != NULL)
+        munmap(c->mailboxes, sizeof *c->mailboxes);
     /* NOLINTBEGIN(clang-analyzer-unix.Malloc): it cannot see that HASH_DEL moves the head. */
     while (c->handles != NULL)
         handle_free(c, c->handles);

@@ -16,6 +16,8 @@
 
 enum {
     REST_AFTER_NS = 999999999,
+    LOOK_EVERY_NS =
+        1000000,           /* At the socket, while polling: only that can say that it has ended. */
     PASS_AFTER_NS = 30000, /* A job shorter than this is not worth passing. */
     NAP_AFTER_NS = 5000000,
     NAP_NS = 50000,
@@ -57,8 +59,13 @@ void queue_report(frame_writer *queue, const worker_report *report, const void *
         cannot_report(rc);
 }
 
+void commands_open_mailboxes(void) {
+    reader.mailbox = &self.page->mailboxes.requests;
+}
+
 void send_reports(frame_writer *queue) {
     int rc;
+    queue->mailbox = reader.mailbox != NULL ? &self.page->mailboxes.replies : NULL;
     while ((rc = frame_send(queue, WORKER_SOCKET_FD)) == -EAGAIN)
         await(POLLOUT, -1);
     if (rc != 0)
@@ -106,6 +113,14 @@ static int take_fd(const worker_command *command) {
                : -1;
 }
 
+static void poll_mailbox(uint64_t idle_since, uint64_t now) {
+    const uint64_t look_at = now + LOOK_EVERY_NS;
+    for (; now < look_at && now - idle_since < self.poll_ns && !frame_is_due(&reader);
+         now = clock_now())
+        if (now - idle_since > YIELD_AFTER_NS)
+            sched_yield();
+}
+
 const worker_command *next_command(frame *from, int *fd) {
     static frame_arena arena;
     const worker_command *command;
@@ -113,8 +128,7 @@ const worker_command *next_command(frame *from, int *fd) {
         const uint64_t now = clock_now();
         idle_since = idle_since != 0 ? idle_since : now;
         if (now - idle_since < self.poll_ns) {
-            if (now - idle_since > YIELD_AFTER_NS)
-                sched_yield();
+            poll_mailbox(idle_since, now);
         } else if (!await(POLLIN, REST_AFTER_NS)) {
             if (self.main.device != NULL) {
                 journal_shrink();

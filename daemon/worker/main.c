@@ -75,6 +75,7 @@ static void set_up(const setup_order *setup, int page_fd) {
     if (self.page == MAP_FAILED)
         give_up(strerror(errno));
     close(page_fd);
+    commands_open_mailboxes();
 
     catch_fatal_signals();
     self.poll_ns = setup->poll_ns;

@@ -1,5 +1,6 @@
 /* A GPU as a device: its context, its errors, launching and waiting. */
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -9,6 +10,7 @@
 enum {
     SPIN_NS = 5000000, /* After this, a nap adds little to the wait. */
     NAP_NS = 50000,
+    TICKET_NS = 100000, /* Then the stream is asked, since a kernel that faults shows no ticket. */
 };
 
 static bk_status name_error(bk_status status, cudaError_t error, const char *action) {
@@ -53,14 +55,14 @@ bk_status gpu_check(bk_device *device, int result, const char *action) {
 }
 
 /* The caller may have no way to report a failure, so that is left for bk_wait. */
-static void start_held(bk_device *device) {
-    const bk_status status = gpu_flush_gathers(device);
+static void start_held(bk_device *device, uint32_t ticket) {
+    const bk_status status = gpu_flush_gathers(device, ticket);
     if (status != BK_OK)
         device->unreported = status;
 }
 
 bk_status gpu_drain(bk_device *device) {
-    start_held(device);
+    start_held(device, 0);
     return gpu_check(device, poll_stream(device), "finish a kernel");
 }
 
@@ -102,10 +104,17 @@ static bk_status start(bk_device *device, const bk_options *options) {
                                              device->urgent ? highest : lowest);
     if (error == cudaSuccess)
         error = cudaHostAlloc((void **)&device->page, sizeof *device->page, cudaHostAllocMapped);
+    gpu_ticket *ticket = &device->held.ticket;
+    if (error == cudaSuccess)
+        error = cudaMalloc((void **)&ticket->blocks_over, sizeof *ticket->blocks_over);
+    if (error == cudaSuccess)
+        error =
+            cudaMemsetAsync(ticket->blocks_over, 0, sizeof *ticket->blocks_over, device->stream);
     if (error != cudaSuccess)
         return name_error(error == cudaErrorMemoryAllocation ? BK_NO_MEMORY : BK_FAILED, error,
                           "open the GPU");
     *device->page = (gpu_page){0};
+    ticket->page = device->page;
     device->multiprocessors = attribute(device, cudaDevAttrMultiProcessorCount);
     bk_status status = gpu_open_memory(device);
     if (status == BK_OK)
@@ -140,6 +149,8 @@ void bk_close(bk_device *device) {
         cudaStreamSynchronize(device->stream);
         cudaStreamDestroy(device->stream);
     }
+    if (device->held.ticket.blocks_over != NULL)
+        cudaFree(device->held.ticket.blocks_over);
     if (device->page != NULL)
         cudaFreeHost(device->page);
     free(device);
@@ -178,7 +189,7 @@ bk_status bk_run(bk_device *device, const bk_task *task) {
     bk_rows rows;
     if (task->kind == BK_MAP && bk_match_rows(&task->map, &rows))
         return gpu_gather_rows(device, &rows);
-    const bk_status status = gpu_flush_gathers(device);
+    const bk_status status = gpu_flush_gathers(device, 0);
     if (status != BK_OK)
         return status;
     switch (task->kind) {
@@ -199,12 +210,25 @@ bk_status bk_run(bk_device *device, const bk_task *task) {
 }
 
 bool bk_is_busy(bk_device *device) {
-    start_held(device);
+    start_held(device, 0);
     return query_stream(device) == cudaErrorNotReady;
 }
 
+/* Held gathers are the last of the stream's work, so all of it is over when they are. */
+static bool finish_held(bk_device *device) {
+    if (device->held.count == 0)
+        return false;
+    const uint32_t ticket = device->last_ticket = device->last_ticket % UINT32_MAX + 1;
+    start_held(device, ticket);
+    for (const int64_t start = now(); device->page->finished != ticket;)
+        if (now() - start > TICKET_NS)
+            return false;
+    atomic_thread_fence(memory_order_acquire);
+    return true;
+}
+
 bk_status bk_wait(bk_device *device, bool *bad_index) {
-    bk_status status = gpu_drain(device);
+    bk_status status = finish_held(device) ? BK_OK : gpu_drain(device);
     if (status == BK_OK)
         status = device->unreported;
     device->unreported = BK_OK;

@@ -20,7 +20,8 @@ typedef struct gpu_tiers gpu_tiers;
 /* Pinned, and at the same address for kernels. */
 typedef struct {
     gpu_signals signals;
-    uint32_t disordered; /* What a scatter found of its keys. */
+    volatile uint32_t finished; /* The ticket of the latest gathers that had one. */
+    uint32_t disordered;        /* What a scatter found of its keys. */
     int64_t probe[BK_PROBE_POINTS];
 } gpu_page;
 
@@ -30,10 +31,17 @@ typedef struct {
     int rows_per_block, size_bits; /* A vector is 2^size_bits bytes. */
 } gpu_gather;
 
+/* Has a kernel say that it is over, which the host learns sooner than from the stream. */
+typedef struct {
+    gpu_page *page;
+    uint32_t *blocks_over; /* On the device, and 0 between kernels. */
+    uint32_t number;       /* 0 if nobody is waiting. */
+} gpu_ticket;
+
 /* Small gathers that have not been launched. None stores to memory that another uses. */
 enum { GPU_MOST_HELD = 32 };
 typedef struct {
-    gpu_signals *signals;
+    gpu_ticket ticket;
     int count;
     uint32_t ends[GPU_MOST_HELD]; /* The block after each one's last. */
     gpu_gather gathers[GPU_MOST_HELD];
@@ -48,7 +56,7 @@ struct bk_device {
     bk_pool pool;
     gpu_tiers *tiers;
     bool urgent;
-    uint32_t last_pulse;
+    uint32_t last_pulse, last_ticket;
     bk_status unreported; /* A failure to launch what was held, kept for bk_wait. */
     gpu_batch held;
 };
@@ -70,7 +78,7 @@ bk_status gpu_pack(bk_device *device, const bk_pack *pack);
 bk_status gpu_unpack(bk_device *device, const bk_unpack *unpack);
 bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter);
 bk_status gpu_gather_rows(bk_device *device, const bk_rows *rows); /* May hold it back. */
-bk_status gpu_flush_gathers(bk_device *device);
+bk_status gpu_flush_gathers(bk_device *device, uint32_t ticket);
 
 /* The interpreter's kernel for BK_MAP, BK_REDUCE or BK_PACK. Its LANES and UNROLL are 1. */
 const void *gpu_interpreter(int kind);

@@ -48,15 +48,32 @@ GPU_INLINE void gather_block(const gpu_gather &gather, uint32_t block, int64_t *
     }
 }
 
+/* The last block to finish shows the ticket, after all that any block has stored. */
+GPU_INLINE void finish(const gpu_ticket &ticket) {
+    if (ticket.number == 0)
+        return;
+    __syncthreads();
+    if (threadIdx.x != 0)
+        return;
+    if (gridDim.x > 1) {
+        __threadfence();
+        if (atomicInc(ticket.blocks_over, gridDim.x - 1) != gridDim.x - 1)
+            return;
+    }
+    __threadfence_system();
+    ticket.page->finished = ticket.number;
+}
+
 struct Lone {
     gpu_gather gather;
-    gpu_signals *signals;
+    gpu_ticket ticket;
 };
 
 template <class Vector>
 GPU_KERNEL(gather_rows, Lone lone) {
     __shared__ int64_t offsets[MOST_ROWS];
-    gather_block<Vector>(lone.gather, blockIdx.x, offsets, lone.signals);
+    gather_block<Vector>(lone.gather, blockIdx.x, offsets, &lone.ticket.page->signals);
+    finish(lone.ticket);
 }
 
 GPU_KERNEL(gather_batch, gpu_batch batch) {
@@ -66,16 +83,18 @@ GPU_KERNEL(gather_batch, gpu_batch batch) {
         number++;
     const gpu_gather &gather = batch.gathers[number];
     const uint32_t block = blockIdx.x - (number > 0 ? batch.ends[number - 1] : 0);
+    gpu_signals *signals = &batch.ticket.page->signals;
     if (gather.size_bits == 4)
-        gather_block<uint4>(gather, block, offsets, batch.signals);
+        gather_block<uint4>(gather, block, offsets, signals);
     else if (gather.size_bits == 3)
-        gather_block<uint2>(gather, block, offsets, batch.signals);
+        gather_block<uint2>(gather, block, offsets, signals);
     else if (gather.size_bits == 2)
-        gather_block<uint32_t>(gather, block, offsets, batch.signals);
+        gather_block<uint32_t>(gather, block, offsets, signals);
     else if (gather.size_bits == 1)
-        gather_block<uint16_t>(gather, block, offsets, batch.signals);
+        gather_block<uint16_t>(gather, block, offsets, signals);
     else
-        gather_block<uint8_t>(gather, block, offsets, batch.signals);
+        gather_block<uint8_t>(gather, block, offsets, signals);
+    finish(batch.ticket);
 }
 
 int64_t count_blocks(const gpu_gather &gather) {
@@ -86,7 +105,7 @@ bk_status launch_alone(bk_device *device, const gpu_gather &gather) {
     static void (*const kernels[])(Lone) = {gather_rows<uint8_t>, gather_rows<uint16_t>,
                                             gather_rows<uint32_t>, gather_rows<uint2>,
                                             gather_rows<uint4>};
-    const Lone lone = {gather, &device->page->signals};
+    const Lone lone = {gather, device->held.ticket};
     return gpu_launch(device, reinterpret_cast<const void *>(kernels[gather.size_bits]),
                       count_blocks(gather), &lone);
 }
@@ -106,16 +125,17 @@ bool disturbs(const bk_rows &a, const bk_rows &b) {
 
 } // namespace
 
-bk_status gpu_flush_gathers(bk_device *device) {
+bk_status gpu_flush_gathers(bk_device *device, uint32_t ticket) {
     gpu_batch &held = device->held;
     if (held.count == 0)
         return BK_OK;
-    held.signals = &device->page->signals;
+    held.ticket.number = ticket;
     const bk_status status = held.count == 1
                                  ? launch_alone(device, held.gathers[0])
                                  : gpu_launch(device, reinterpret_cast<const void *>(gather_batch),
                                               held.ends[held.count - 1], &held);
     held.count = 0;
+    held.ticket.number = 0;
     return status;
 }
 
@@ -123,8 +143,10 @@ bk_status gpu_gather_rows(bk_device *device, const bk_rows *rows) {
     const int size_bits = __builtin_ctzll(uintptr_t(rows->output) | uintptr_t(rows->table) |
                                           rows->row_size | rows->row_stride | sizeof(uint4));
     const int64_t vectors = rows->row_size >> size_bits;
-    /* Few rows are spread out, as long as every thread has a vector. */
-    const int64_t spread = bk_max(GPU_BLOCK / vectors, rows->count / device->multiprocessors);
+    /* Rows that need several blocks are spread out, as long as every thread has a vector. */
+    const int64_t spread = rows->count * vectors <= MOST_ROWS
+                               ? rows->count
+                               : bk_max(GPU_BLOCK / vectors, rows->count / device->multiprocessors);
     const gpu_gather gather = {*rows, gpu_divisor_of(vectors),
                                int(bk_max(1, bk_min(spread, MOST_ROWS / vectors))), size_bits};
 
@@ -133,7 +155,7 @@ bk_status gpu_gather_rows(bk_device *device, const bk_rows *rows) {
     bool joins = small && held.count < GPU_MOST_HELD;
     for (int i = 0; joins && i < held.count; i++)
         joins = !disturbs(*rows, held.gathers[i].rows) && !disturbs(held.gathers[i].rows, *rows);
-    const bk_status status = joins ? BK_OK : gpu_flush_gathers(device);
+    const bk_status status = joins ? BK_OK : gpu_flush_gathers(device, 0);
     if (status != BK_OK || !small)
         return status != BK_OK ? status : launch_alone(device, gather);
     held.ends[held.count] = (held.count > 0 ? held.ends[held.count - 1] : 0) + count_blocks(gather);

@@ -26,6 +26,7 @@ def rows(bench):
         Row("tenfold-clients", "40 clients, for each lookup", "µs", IN_PROPORTION, TENTH),
         Row("tenfold-arrays", "Storing 1,000 arrays, for each", "µs", IN_PROPORTION, TENTH),
         Row("idle", "CPU time of an idle daemon and its workers", "%", bound=0.1),
+        Row("idle-own", "The same, without the GPU driver's threads", "%", bound=0.1),
         Row("two-cores", "A lookup, with everything on two cores", "µs", 0.91, POLLING_OFF),
     ]
 
@@ -78,15 +79,17 @@ def arrays(served, tenths):
     return with_memory(served, total / count / 1000)
 
 
-def idle(served):
+def idle(served, left_out):
     served.settle()
     pids = [served.daemon.pid, *(worker["pid"] for worker in served.db.status()["workers"])]
     seconds = 4 * served.bench.seconds
 
-    def used():  # These are the ids that clock_getcpuclockid gives.
-        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+    def used():
+        threads = [thread for pid in pids for thread in Path(f"/proc/{pid}/task").iterdir()]
+        counted = [t for t in threads if not (t / "comm").read_text().startswith(left_out)]
+        return sum(int((t / "schedstat").read_text().split()[0]) for t in counted) / 1e9
 
-    time.sleep(0.05)
+    time.sleep(0.05 if served.bench.quick else 1.2)  # A worker gives back its scratch after 1 s.
     before = used()
     time.sleep(seconds)
     return 100 * (used() - before) / seconds
@@ -105,7 +108,8 @@ def ours(bench):
             for measure in (size, clients, arrays):
                 bench.record(f"tenfold-{measure.__name__}", TENTH, measure, served, 1)
                 bench.record(f"tenfold-{measure.__name__}", OURS, measure, served, 10)
-            bench.record("idle", OURS, idle, served)
+            bench.record("idle", OURS, idle, served, ())
+            bench.record("idle-own", OURS, idle, served, ("cuda",))
     bench.record("two-cores", OURS, on_two_cores, bench)
     bench.record("two-cores", POLLING_OFF, on_two_cores, bench, "--poll", "0")
 

@@ -23,6 +23,7 @@ def rows(bench):
             10 if gpu else None,
         ),
         Row("paced", "One lookup a millisecond"),
+        Row("paced-polling", "The same, with `--poll 2ms`"),
         Row("eight-latency", eight + "latency"),
         Row("eight-rate", eight + "throughput", "requests/s"),
         Row("beside-bulk", "p99 of a lookup beside bulk reads", bound=500 if gpu else None),
@@ -47,12 +48,23 @@ def record_common(bench, name, start_clients, pipelining, memory_before):
 
         clients.look_up(0)  # Each has started, and is out of the way.
         bench.record("pipelined", name, lambda: look_up(depth=DEPTH, count=pipelining)["rate"])
-        bench.record("paced", name, lambda: look_up(period=0.001, count=1))
+        for key in ["paced"] if name == OURS else ["paced", "paced-polling"]:
+            bench.record(key, name, paced, bench, clients)
         bench.record("eight-latency", name, look_up)
         bench.record("eight-rate", name, lambda: look_up()["rate"])
         bench.record("eight-memory", name, memory)
         if name == LABELS["torch"]:
             bench.record("busy-card", name, beside_model, bench, clients, clients)
+
+
+def paced(bench, clients):
+    return clients.look_up(bench.seconds, period=0.001, count=1)
+
+
+def ours_polling(bench):
+    with bench.serve("--poll", "2ms") as served, served.streams(1) as client:
+        served.settle()
+        return paced(bench, client)
 
 
 def beside_model(bench, model, clients):
@@ -105,6 +117,7 @@ def ours(bench):
         bench.record("beside-bulk", OURS, beside_bulk, served)
         if "torch" in bench.peers():
             bench.record("busy-card", OURS, ours_beside_model, served)
+    bench.record("paced-polling", OURS, ours_polling, bench)
 
 
 def peers(bench):

@@ -66,9 +66,9 @@ def settled_holdings(chaos):
 
 
 @pytest.mark.timeout(0 if "BULKHEAD_DEATHS" in os.environ else 300)
-@pytest.mark.parametrize("workers", [1, 3])
-def test_chaos(start_daemon, capsys, workers):
-    daemon = start_daemon("--workers", workers, *FLAGS)
+@pytest.mark.parametrize(("workers", "poll"), [(1, "50us"), (3, "0")])  # Mailboxes, and sockets.
+def test_chaos(start_daemon, capsys, workers, poll):
+    daemon = start_daemon("--workers", workers, "--poll", poll, *FLAGS)
     rounds = max(2, -(-DEATHS // MOST_DEATHS_IN_A_ROUND))
     warm_up = max(1, rounds // 10)
     with contextlib.closing(Chaos(daemon, SEED)) as chaos:

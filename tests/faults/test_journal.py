@@ -106,6 +106,21 @@ def test_a_second_death_at_each_step_of_the_recovery(db, saboteur):
 
 
 @sabotage
+def test_a_death_in_a_write_that_reuses_a_piece_of_the_journal(db, saboteur):
+    db.query("a = arange(400000)")
+    for step in itertools.count():
+        db.query("a += 1")
+        saboteur.order(("KILL", step))
+        db.query("a += 1")
+        deaths = saboteur.carried_out
+        saboteur.order()
+        assert db.query("(a == arange(400000) + n).all()", n=2 * step + 2), f"killed at step {step}"
+        if deaths == 0:
+            break
+    assert step >= 4
+
+
+@sabotage
 def test_a_death_in_a_large_write_from_an_upload(db, saboteur):
     data = np.arange(700_000)
     for step in itertools.count():

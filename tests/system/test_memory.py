@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,6 +71,43 @@ def test_the_journal_costs_what_the_write_touches(db):
         db.query("a[2] = 9; a += 1")
     assert caught.value.outcome == "NOT_APPLIED"
     assert db.query("a[[0, 1, 2, -1]]").tolist() == [2, 5, 1, 5]
+
+
+@pytest.mark.cpu_only("it looks for memfds")
+def test_a_piece_of_the_journal_serves_later_writes_until_the_worker_rests(db, small):
+    def large_files():
+        files = []
+        for path in Path(f"/proc/{small.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                files.append(path.stat())
+        return {file.st_ino for file in files if file.st_size == 3 * MIB}
+
+    fill(db, "a", 6)
+    seen = set()
+    for _ in range(20):
+        db.query(f"a[:{3 * MIB}] += 1")
+        seen |= large_files()
+    assert 0 < len(seen) < 10  # One, unless this test is kept waiting.
+    wait_until(lambda: not large_files(), "freeing of the piece")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "b = ones(n[0], dtype=uint8)",
+        "_t = ones(n[1], dtype=uint8)",
+        pytest.param(
+            f"a[:{2 * MIB + 1}] += 0; _t = ones(n[1], dtype=uint8)",
+            marks=pytest.mark.cpu_only("a GPU would round this write's piece up to the kept one"),
+        ),
+    ],
+)
+def test_a_kept_piece_of_the_journal_causes_no_refusal(db, text):
+    fill(db, "a", 4)
+    db.query("n = sizes", sizes=np.array([53, 57]) * MIB + MIB // 2)
+    db.query("a += 1")
+    db.query(text)
+    assert db.query("(a == 2).all()")
 
 
 def test_memory_is_free_for_the_very_next_request(db):

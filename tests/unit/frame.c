@@ -1,11 +1,16 @@
 /* Framing, over a real socket pair. */
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <sched.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "proto/bulkhead.pb-c.h"
@@ -134,6 +139,110 @@ static void test_a_closed_peer_raises_no_signal(void **unused) {
     assert_int_equal(frame_receive(&reader, ends[0]), 0);
 }
 
+static void use_mailbox(void) {
+    static mailbox *box;
+    if (box == NULL)
+        box = mmap(NULL, sizeof *box, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    reader.mailbox = writer.mailbox = memset(box, 0, sizeof *box);
+}
+
+/* Sends a frame, and returns whether the socket was spared. */
+static bool mailed(uint64_t id, size_t size, int fd) {
+    static const uint8_t zeros[MAILBOX_SIZE];
+    int before, after;
+    ioctl(ends[1], FIONREAD, &before);
+    assert_int_equal(put(id, zeros, size, fd), 0);
+    assert_int_equal(frame_send(&writer, ends[0]), 0);
+    ioctl(ends[1], FIONREAD, &after);
+    return after == before;
+}
+
+static void expect(uint64_t id) {
+    frame got;
+    assert_int_equal(pump(&got), 1);
+    assert_int_equal(id_of(&got), id);
+}
+
+static void test_a_mailbox_is_used_only_when_it_keeps_the_order(void **unused) {
+    (void)unused;
+    use_mailbox();
+    assert_false(mailed(1, 0, -1)); /* It is shut. */
+    assert_true(frame_is_due(&reader));
+    assert_false(mailed(2, 0, -1)); /* It would pass the first. */
+    expect(1);
+    expect(2);
+    assert_false(frame_is_due(&reader));
+    assert_true(mailed(3, 100, -1));
+    assert_false(mailed(4, 0, -1)); /* It is full. */
+    assert_int_equal(frame_recall(&writer), 0);
+    expect(3);
+    expect(4);
+    assert_false(frame_has_mail(&reader));
+    assert_false(mailed(5, MAILBOX_SIZE, -1));
+    expect(5);
+    assert_false(frame_has_mail(&reader));
+    assert_false(mailed(6, 0, ends[0]));
+    expect(6);
+    assert_int_equal(close(frame_take_fd(&reader)), 0);
+}
+
+static void test_recalled_bytes_never_arrive(void **unused) {
+    (void)unused;
+    use_mailbox();
+    assert_false(frame_has_mail(&reader));
+    assert_true(mailed(1, 0, -1));
+    expect(1);
+    assert_int_equal(frame_recall(&writer), 0);
+    assert_false(frame_has_mail(&reader));
+    assert_true(mailed(2, 90, -1));
+    assert_int_equal(frame_recall(&writer), FRAME_HEADER_SIZE + 2 + 90);
+    assert_int_equal(frame_receive(&reader, ends[1]), -EAGAIN);
+}
+
+enum { RACES = 20000 };
+
+static void dawdle(unsigned *seed) {
+    for (volatile int turns = rand_r(seed) % 2000; turns > 0; turns--)
+        continue;
+    if (rand_r(seed) % 4 == 0)
+        sched_yield();
+}
+
+static _Noreturn void race_to_write(void) {
+    unsigned seed = 1;
+    for (uint64_t id = 1; id <= RACES; id++) {
+        put(id, &id, sizeof id, -1);
+        while (frame_send(&writer, ends[0]) == -EAGAIN)
+            sched_yield();
+        dawdle(&seed);
+    }
+    _exit(0);
+}
+
+static void test_a_reader_that_polls_and_sleeps_by_turns_misses_nothing(void **unused) {
+    unsigned seed = 2;
+    int by_mail = 0;
+    (void)unused;
+    use_mailbox();
+    const pid_t child = fork();
+    if (child == 0)
+        race_to_write();
+    for (uint64_t id = 1; id <= RACES;) {
+        frame got;
+        frame_has_mail(&reader);
+        dawdle(&seed);
+        by_mail += frame_has_mail(&reader);
+        if (frame_receive(&reader, ends[1]) == -EAGAIN)
+            assert_int_equal(poll(&(struct pollfd){.fd = ends[1], .events = POLLIN}, 1, 60000), 1);
+        for (; frame_next(&reader, &got) == 1; id++) {
+            assert_int_equal(id_of(&got), id);
+            assert_memory_equal(got.payload, &id, sizeof id);
+        }
+    }
+    assert_int_equal(waitpid(child, NULL, 0), child);
+    assert_int_not_equal(by_mail, 0);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, open_pair, close_pair)
 
 int main(void) {
@@ -144,6 +253,9 @@ int main(void) {
         TEST(test_an_fd_that_nobody_takes_is_an_error),
         TEST(test_limits_hold_on_both_sides),
         TEST(test_a_closed_peer_raises_no_signal),
+        TEST(test_a_mailbox_is_used_only_when_it_keeps_the_order),
+        TEST(test_recalled_bytes_never_arrive),
+        TEST(test_a_reader_that_polls_and_sleeps_by_turns_misses_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
