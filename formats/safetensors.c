@@ -74,11 +74,18 @@ static bool read_tensors(af_reader *reader, json_object *header, af_error *error
     return true;
 }
 
+static bool has_escaped_nul(const char *text) {
+    for (; (text = strchr(text, '\\')) != NULL && text[1] != '\0'; text += 2)
+        if (strncmp(text + 1, "u0000", 5) == 0)
+            return true;
+    return false;
+}
+
 static bool parse_header(af_reader *reader, const char *text, size_t size, af_error *error) {
     if (text[strspn(text, " \t\r\n")] != '{')
         return af_fail(error, AF_INVALID, "not a .npy, .npz or .safetensors file");
     /* json-c would cut a key at a NUL, and so give an array another's name. */
-    if (strlen(text) < size || strstr(text, "\\u0000") != NULL)
+    if (strlen(text) < size || has_escaped_nul(text))
         return af_fail(error, AF_INVALID, "the .safetensors header has a NUL character");
     json_tokener *parser = json_tokener_new();
     if (parser == NULL)

@@ -85,7 +85,8 @@ def test_safetensors_from_a_pipe(cli):
     arrays = {f"st.{i}.weight": sample(dtype, (3, 2)) for i, dtype in enumerate(DTYPES[:-1])}
     arrays |= {"st.empty": TABLE[:0], "st.scalar": np.array(2.5)}
     half = {"st.bf16": TABLE.astype(ml_dtypes.bfloat16)}
-    cli("load", "-", input=safetensors.numpy.save(arrays | half, {"format": "pt"}))
+    metadata = {"format": "pt", "vocabulary": json.dumps({"\0": 0, "\\": 1})}
+    cli("load", "-", input=safetensors.numpy.save(arrays | half, metadata))
     assert_stored(cli, arrays)
     assert_same(cli.value("st.bf16.astype(float32)"), TABLE)
 
@@ -129,6 +130,7 @@ REFUSED = {
     "fp8": (safetensors_bytes(kept=GOOD, b=("F8_E4M3", [4], [4, 8])), "'b': dtype 'F8_E4M3'"),
     "no offsets": (safetensors_bytes(kept=("F32", [2])), "missing or invalid"),
     "nul": (safetensors_bytes(**{"kept\0x": ("F32", [2], [0, 8])}), "NUL"),
+    "nul after a backslash": (safetensors_bytes(**{"kept\\\0": ("F32", [2], [0, 8])}), "NUL"),
     "json": (safetensors_bytes(kept=GOOD).replace(b":", b";"), "header is damaged"),
     "no tensors": (safetensors_bytes(b""), "no arrays"),
     "short zip": (zip_bytes(kept=NPY)[:-30], "truncated or damaged"),
