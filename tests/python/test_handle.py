@@ -5,6 +5,8 @@ import pytest
 from numpy import s_
 from numpy.testing import assert_array_equal
 
+import bulkhead
+
 NAME = "encoder.layer.0; del ü"
 KEYS = [
     1,
@@ -82,6 +84,19 @@ def test_handles_are_arguments_indices_and_values(db, pair):
     db["ids"], db["copy"] = [1, 1], handle
     assert_array_equal(db.query("t[ids]", t=handle), array[[1, 1]])
     assert_array_equal(db["copy"][db["ids"]], array[[1, 1]])
+
+
+def test_a_handle_belongs_to_its_daemon(db, daemon, tmp_path):
+    db["a"] = [1, 2]
+    (tmp_path / "link").symlink_to(db.path)
+    with bulkhead.connect(tmp_path / "link") as same, bulkhead.connect(daemon.socket) as other:
+        assert same.query("x", x=db["a"]).tolist() == [1, 2]
+        other["a"] = [3, 4]
+        with pytest.raises(ValueError, match="another daemon"):
+            other["b"] = db["a"]
+        with pytest.raises(ValueError, match="another daemon"):
+            other["a"] += db["a"]
+        assert {name: other[name][:].tolist() for name in other} == {"a": [3, 4]}
 
 
 def test_operators(db, pair):

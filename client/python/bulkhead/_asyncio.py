@@ -151,7 +151,7 @@ class AsyncConnection(Options):
 
     def __getitem__(self, name: str) -> Stored:
         """The stored array of this name, as an argument."""
-        return Stored(name)
+        return Stored(self.path, name)
 
     async def __aenter__(self) -> Self:
         return self

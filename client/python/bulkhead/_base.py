@@ -32,7 +32,7 @@ def socket_path(path: SocketPath | None) -> str:
 
 def open_channel(path: str) -> _native.Channel:
     try:
-        return _native.Channel(os.fsencode(path))
+        return _native.Channel(path)
     except OSError as cause:
         error = _errors.ConnectionError(
             cause.errno, f"cannot reach bulkheadd: {cause.strerror}", path

@@ -53,7 +53,7 @@ class Handle(Stored, NDArrayOperatorsMixin):
     """A name in the daemon. It means whatever array has that name when it is used."""
 
     def __init__(self, connection: "Connection", name: str) -> None:
-        super().__init__(name)
+        super().__init__(connection.path, name)
         self._connection = connection
 
     def _entry(self) -> Entry:

@@ -16,7 +16,7 @@ Ticket = NewType("Ticket", object)
 class Channel:
     """One connection to the daemon, for one thread at a time."""
 
-    def __init__(self, path: bytes, /) -> None: ...
+    def __init__(self, path: str, /) -> None: ...
     def run(self, verb: int, request: tuple[Any, ...], /) -> Any:
         """Waits without the GIL. If a signal handler raises, the request is cancelled."""
 

@@ -1,6 +1,7 @@
 """What the extension needs from Python. It looks up the names in __all__ when it is imported."""
 
 import operator
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,12 +29,13 @@ OUTCOMES: tuple[_errors.Outcome, ...] = (None, "not applied", "unknown")
 
 
 class Stored:
-    """As an argument, the stored array of this name."""
+    """As an argument, the stored array of this name in the daemon at path."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, path: str, name: str) -> None:
         if not isinstance(name, str):
             raise TypeError(f"an array's name is a str, not {type(name).__name__}")
         self.name = name
+        self._path = path
 
 
 Lengths = int | Sequence[int]
@@ -81,13 +83,22 @@ def _dense(name: str, value: Any) -> np.ndarray:
     return np.asarray(array, native, order="C")
 
 
-def prepare(name: str, value: Any) -> object:
-    """An argument in a form that the extension binds.
+def _same_socket(first: str, second: str) -> bool:
+    return first == second or os.path.realpath(first) == os.path.realpath(second)
+
+
+def prepare(name: str, value: Any, path: str) -> object:
+    """An argument for the daemon at path, in a form that the extension binds.
 
     That is a Python number, a dense ndarray in native byte order, a tuple of one 0-d array for a
     typed scalar, a str for a stored array, or a tuple of three for an output.
     """
     if isinstance(value, Stored):
+        if not _same_socket(value._path, path):
+            raise _errors.ValueError(
+                f"argument {name!r} is an array of another daemon, at {value._path}: "
+                "read it, and pass the copy"
+            )
         return value.name
     if isinstance(value, Output):
         return CODES[value.dtype], np.array(value.shape, np.int64).tobytes(), value.store

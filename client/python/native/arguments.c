@@ -127,13 +127,14 @@ static binding bind_prepared(bh_query *query, const char *name, PyObject *value,
     return BOUND;
 }
 
-bool bind_arguments(bh_query *query, PyObject *arguments, argument_store *store) {
+bool bind_arguments(bh_query *query, PyObject *arguments, PyObject *path, argument_store *store) {
     PyObject *key, *value;
     for (Py_ssize_t position = 0; PyDict_Next(arguments, &position, &key, &value);) {
         const char *name = c_string(key);
         binding outcome = name == NULL ? FAILED : bind_plain(query, name, value, store);
         if (outcome == NOT_READY) {
-            PyObject *prepared = PyObject_CallFunctionObjArgs(python.prepare, key, value, NULL);
+            PyObject *prepared =
+                PyObject_CallFunctionObjArgs(python.prepare, key, value, path, NULL);
             outcome = prepared == NULL ? FAILED : bind_prepared(query, name, prepared, store);
             Py_XDECREF(prepared);
         }

@@ -17,6 +17,7 @@ python_side python;
 
 typedef struct {
     PyObject ob_base;
+    PyObject *path;
     bh_conn *conn;     /* NULL once closed. */
     bh_buffer *buffer; /* NULL if there was no memory for it. */
     bool buffer_lent;
@@ -70,7 +71,7 @@ static bool send_query(call *self, PyObject *request) {
     }
     bh_query *query;
     bh_query_new(text, &query);
-    const bool bound = bind_arguments(query, arguments, store);
+    const bool bound = bind_arguments(query, arguments, owner->path, store);
     if (bound) {
         bh_set_bounds(query, (bh_bounds)bounds);
         bh_set_timeout(query, timeout_us);
@@ -93,7 +94,7 @@ static bool send_kernel(call *self, PyObject *request) {
         return false;
     bh_query *kernel;
     bh_kernel_new(source, entry, &kernel);
-    const bool bound = bind_arguments(kernel, arguments, &self->arguments);
+    const bool bound = bind_arguments(kernel, arguments, self->channel->path, &self->arguments);
     if (bound) {
         bh_set_launch(kernel, grid, block, shared_size);
         bh_set_timeout(kernel, timeout_us);
@@ -262,21 +263,26 @@ static PyObject *ticket_discard(PyObject *module, PyObject *ticket) {
 
 static PyObject *channel_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
-    const char *path;
-    if (!PyArg_ParseTuple(arguments, "y", &path))
+    PyObject *path, *bytes;
+    if (!PyArg_ParseTuple(arguments, "U", &path) || !PyUnicode_FSConverter(path, &bytes))
         return NULL;
     channel *self = (channel *)PyType_GenericAlloc(type, 0);
-    if (self == NULL)
+    if (self == NULL) {
+        Py_DECREF(bytes);
         return NULL;
+    }
+    self->path = Py_NewRef(path);
+    const char *address = PyBytes_AsString(bytes);
     PyThreadState *thread = PyEval_SaveThread();
-    const bh_status status = bh_connect(path, &self->conn);
+    const bh_status status = bh_connect(address, &self->conn);
     PyEval_RestoreThread(thread); /* It keeps errno. */
     if (status != BH_OK) {
         PyErr_SetFromErrno(PyExc_OSError);
-        Py_DECREF(self);
-        return NULL;
+        Py_CLEAR(self);
+    } else {
+        bh_buffer_new(self->conn, SHARED_SIZE, &self->buffer);
     }
-    bh_buffer_new(self->conn, SHARED_SIZE, &self->buffer);
+    Py_DECREF(bytes);
     return (PyObject *)self;
 }
 
@@ -292,6 +298,7 @@ static void channel_dealloc(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
     bh_close(((channel *)self)->conn);
     bh_buffer_free(((channel *)self)->buffer);
+    Py_DECREF(((channel *)self)->path);
     PyObject_Free(self);
     Py_DECREF(type);
 }

@@ -30,8 +30,8 @@ typedef struct {
 /* UTF-8 that lives as long as text. Refuses a NUL, which would cut it short. */
 const char *c_string(PyObject *text);
 
-/* Binds each item of a dict. */
-bool bind_arguments(bh_query *query, PyObject *arguments, argument_store *store);
+/* Binds each item of a dict, for the daemon at path. */
+bool bind_arguments(bh_query *query, PyObject *arguments, PyObject *path, argument_store *store);
 
 bool results_init(void);
 
