@@ -4,9 +4,7 @@
  * keeps its own time, since a daemon that hangs enforces no deadline. */
 #include "client/cli/cli.h"
 
-#include <stdlib.h>
-
-enum { DEFAULT_SECONDS = 5, TERMS = 1000, EXIT_ALARM = 3, WAIT_SLICE_MS = 10 };
+enum { DEFAULT_SECONDS = 5, TERMS = 1000, WAIT_SLICE_MS = 10 };
 
 static bool answered(bh_result *result, double deadline) {
     while (bh_wait(result, WAIT_SLICE_MS) == BH_PENDING)
@@ -30,10 +28,9 @@ static bool computes(double deadline) {
 }
 
 bool command_check(const invocation *call) {
-    char *end = "";
-    const double seconds = call->timeout != NULL ? strtod(call->timeout, &end) : DEFAULT_SECONDS;
-    if (*end != '\0' || !(seconds > 0))
-        return report("ValueError", "--timeout must be a number of seconds above 0");
+    double seconds = DEFAULT_SECONDS;
+    if (call->timeout != NULL && !read_timeout(call->timeout, &seconds))
+        return false;
     const double deadline = seconds_now() + seconds;
     if (connection() == NULL || !computes(deadline))
         return false;

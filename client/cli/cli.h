@@ -14,6 +14,7 @@
 #include "client/bulkhead.h"
 #include "formats/formats.h"
 
+enum { EXIT_USAGE = 2, EXIT_ALARM = 3 };
 enum { MAX_OUTPUTS = 64, SHAPE_TEXT_SIZE = 24 * AF_MAX_RANK, SIZE_TEXT_SIZE = 32 };
 
 /* A command's words, once its options have been taken out. */
@@ -23,8 +24,7 @@ typedef struct {
     const char *as, *bounds, *device, *table, *timeout, *grid, *block, *shared;
     const char *outputs[MAX_OUTPUTS];
     size_t output_count;
-    bool json, sandbox;
-    bool check;
+    bool json, sandbox, check;
 } invocation;
 
 /* An array in memory, in C order. Its holder frees data. */
@@ -58,6 +58,7 @@ typedef bool binder(bh_query *query, char *const *words, int index, void **stora
 bool bind_file(bh_query *query, const char *name, const char *path, void **storage);
 /* Binds each word from `first` on, sends the query, and delivers its result. Frees the query. */
 bool run_query(const invocation *call, bh_query *query, int first, binder *bind);
+bool read_timeout(const char *text, double *seconds); /* The value of --timeout. */
 
 /* private.c. The path of a program that lies beside this one. */
 bool find_program(char path[PATH_MAX], const char *name);

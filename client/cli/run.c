@@ -51,11 +51,17 @@ static bool set_bounds(bh_query *query, const char *text) {
     return report("ValueError", "--bounds is raise, wrap or skip, not '%s'", text);
 }
 
-static bool set_timeout(bh_query *query, const char *text) {
+bool read_timeout(const char *text, double *seconds) {
     char *end;
-    const double seconds = strtod(text, &end);
-    if (*end != '\0' || !(seconds > 0 && seconds <= 1e9))
-        return report("ValueError", "--timeout is a positive number of seconds, not '%s'", text);
+    *seconds = strtod(text, &end);
+    return (*end == '\0' && *seconds > 0 && *seconds <= 1e9) ||
+           report("ValueError", "--timeout is a positive number of seconds, not '%s'", text);
+}
+
+static bool set_timeout(bh_query *query, const char *text) {
+    double seconds;
+    if (!read_timeout(text, &seconds))
+        return false;
     bh_set_timeout(query, (uint64_t)ceil(seconds * 1e6));
     return true;
 }

@@ -73,6 +73,10 @@ bool succeed(bh_result *result) {
     } else {
         report(bh_result_error_name(result), "%s", bh_result_error(result));
     }
+    if (status == BH_ERR_ATTRIBUTE)
+        fputs("If that is part of an array's name, none such is stored. Put a new name in "
+              "`backquotes`.\n",
+              stderr);
     if (bh_result_outcome(result) == BH_NOT_APPLIED)
         fputs("The request was not applied.\n", stderr);
     else if (bh_result_outcome(result) == BH_OUTCOME_UNKNOWN)

@@ -19,7 +19,7 @@ typedef struct {
     History *history;
     char *history_path;
     char *line; /* getline's. */
-    size_t line_room;
+    size_t line_room, line_number;
 } shell;
 
 static bool continuing; /* libedit's prompt takes no context of ours. */
@@ -68,6 +68,7 @@ static const char *read_line(shell *in, size_t *size) {
     const ssize_t got = getline(&in->line, &in->line_room, stdin);
     if (got < 0)
         return NULL;
+    in->line_number++;
     const size_t mark = strlen(BYTE_ORDER_MARK);
     const size_t skipped = strncmp(in->line, BYTE_ORDER_MARK, mark) == 0 ? mark : 0;
     *size = (size_t)got - skipped;
@@ -134,7 +135,17 @@ static bool is_farewell(const char *text) {
     return false;
 }
 
+/* What follows a lone CR would be lost in a comment, or taken for part of a command. */
+static bool has_lone_return(const char *text) {
+    while ((text = strchr(text, '\r')) != NULL)
+        if (*++text != '\n')
+            return true;
+    return false;
+}
+
 static bool run_entry(shell *in, char *text) {
+    if (has_lone_return(text))
+        return report("SyntaxError", "a line has a CR within it: lines must end with LF or CRLF");
     if (text[0] == '\0' || text[0] == '#')
         return true;
     if (in->editor != NULL)
@@ -172,6 +183,8 @@ bool command_shell(void) {
     if (in.editor != NULL) {
         el_end(in.editor);
         history_end(in.history);
+    } else if (!fine) {
+        report("bulkhead", "the script stopped at line %zu", in.line_number);
     }
     free(in.history_path);
     free(in.line);

@@ -81,8 +81,10 @@ void print_object(json_object *object, int indent) {
 bool command_status(const invocation *call) {
     if (call->check)
         return command_check(call);
-    if (call->timeout != NULL)
+    if (call->timeout != NULL) {
+        failure_status = EXIT_USAGE;
         return report("bulkhead", "status takes --timeout only with --check");
+    }
     json_object *status = ask(bh_send_status);
     if (status == NULL)
         return false;

@@ -179,6 +179,7 @@ def test_stored_names_that_are_not_identifiers(cli):
     assert_same(cli.value(f"{name}[0]"), np.full(3, 9))
     cli("run", f"del {name}")
     assert name in cli.error("run", f"`{name}`[0]")
+    assert "backquotes" in cli.error("run", "decoder.weight = 0")
 
     cli("run", "`it's ``é``; del x` = arange(2)")
     assert "it's `é`; del x" in [entry["name"] for entry in cli.json("list")]
@@ -219,6 +220,7 @@ def test_socket_and_usage(cli):
     assert "unknown command 'lst'" in cli.error("lst", status=2)
     assert "unknown option '--jsno'" in cli.error("list", "--jsno", status=2)
     assert "list does not take --as" in cli.error("list", "--as", "x", status=2)
+    assert "only with --check" in cli.error("status", "--timeout", "1", status=2)
     assert "needs a value" in cli.error("run", "1", "-o", status=2)
     assert cli.error("run", status=2).startswith("usage: bulkhead run TEXT")
     assert "demo" in cli("--help")

@@ -70,4 +70,6 @@ def test_script(cli, script):
 def test_script_stops_at_its_first_error(cli):
     out, err = cli.run(input=b"1\nnowhere\n2\n", status=1)
     assert (out, err.split(":")[0]) == (b"1\n", "NameError")
+    assert err.endswith("stopped at line 2\n")
+    assert "CRLF" in cli.error(input=SCRIPT.replace("\n", "\r").encode())
     assert "UTF-8" in cli.error(input="1\n".encode("utf-16"))
