@@ -1,6 +1,7 @@
 """Options, markers and daemon fixtures for every suite."""
 
 import contextlib
+import importlib
 import os
 import signal
 import sys
@@ -54,3 +55,10 @@ def start_daemon():
 def daemon(start_daemon):
     """A fresh daemon for this test alone."""
     return start_daemon()
+
+
+@pytest.fixture
+def db(daemon):
+    """A connection to it, through the Python package."""
+    with importlib.import_module("bulkhead").connect(daemon.socket) as connection:
+        yield connection

@@ -14,9 +14,8 @@ ROWS = 200_001  # Enough for several parts, which cannot all be of one size.
 
 
 @pytest.fixture
-def db(shared_daemon):
-    with bulkhead.connect(shared_daemon.socket) as connection:
-        yield connection
+def daemon(shared_daemon):
+    return shared_daemon
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "int64", "float32", "float64", "complex64"])
@@ -50,6 +49,5 @@ def test_threads_do_not_change_a_histogram(db, start_daemon):
 @pytest.mark.parametrize("size", [2 << 20, (2 << 20) + 1, (34 << 20) + 4097])
 def test_an_array_of_huge_pages_is_whole(db, size):
     db.query("large = arange(n).astype(uint8)", n=size)
-    db.drill()
     np.testing.assert_array_equal(db.query("large"), np.arange(size).astype(np.uint8))
     del db["large"]

@@ -60,9 +60,8 @@ def service(start_service):
 
 
 @pytest.fixture
-def db(service):
-    with bulkhead.connect(service.socket) as connection:
-        yield connection
+def daemon(service):
+    return service
 
 
 def test_every_array_is_a_plain_file_and_comes_back(service, db):

@@ -2,7 +2,6 @@ import concurrent.futures
 
 import pytest
 
-import bulkhead
 from support import BUILD, wait_until
 
 
@@ -39,12 +38,6 @@ def pretending(start_daemon, gate):
 @pytest.fixture
 def daemon(pretending):
     return pretending()
-
-
-@pytest.fixture
-def db(daemon):
-    with bulkhead.connect(daemon.socket) as connection:
-        yield connection
 
 
 @pytest.fixture
