@@ -122,26 +122,34 @@ static bool keep_fds(frame_reader *reader, struct msghdr *header, size_t size) {
     return kept;
 }
 
-bool frame_has_mail(frame_reader *reader) {
-    return mailbox_open(reader->mailbox, queue_end(&reader->queue)) > 0;
+void frame_use_mailbox(frame_reader *reader, mailbox box) {
+    mailbox_note_received(reader->mailbox = box, queue_end(&reader->queue));
+}
+
+static size_t mail_size(frame_reader *reader, bool open) {
+    return (open ? mailbox_open : mailbox_shut)(reader->mailbox, queue_end(&reader->queue));
+}
+
+bool frame_has_mail(frame_reader *reader, bool open) {
+    return mail_size(reader, open) > 0;
 }
 
 bool frame_is_due(frame_reader *reader) {
-    return frame_has_mail(reader) || reader->mailbox->sent > queue_end(&reader->queue);
+    const mailbox_header *header = reader->mailbox.header;
+    return header == NULL || frame_has_mail(reader, true) ||
+           header->socket_end > queue_end(&reader->queue);
 }
 
-ssize_t frame_receive(frame_reader *reader, int socket) {
+static ssize_t read_mailbox(frame_reader *reader, size_t size) {
     frame_queue *queue = &reader->queue;
-    const size_t mail = reader->mailbox != NULL ? mailbox_shut(reader->mailbox) : 0;
-    if (mail > 0) {
-        if (!queue_reserve(queue, mail))
-            return -ENOMEM;
-        if (!mailbox_take(reader->mailbox, queue->data + queue->tail, mail))
-            return -EAGAIN;
-        queue->tail += mail;
-        return (ssize_t)mail;
-    }
+    if (!queue_reserve(queue, size))
+        return -ENOMEM;
+    mailbox_copy(reader->mailbox, queue_end(queue), queue->data + queue->tail, size);
+    return (ssize_t)size;
+}
 
+static ssize_t read_socket(frame_reader *reader, int socket) {
+    frame_queue *queue = &reader->queue;
     frame next;
     const ssize_t missing = peek_header(reader, &next) - (ssize_t)queue_size(queue);
     if (!queue_reserve(queue, missing > 0 ? (size_t)missing : LEAST_READ / 2))
@@ -156,9 +164,19 @@ ssize_t frame_receive(frame_reader *reader, int socket) {
     const ssize_t size = recvmsg(socket, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     if (size < 0)
         return errno == EINTR ? -EAGAIN : -errno;
-    if (!keep_fds(reader, &header, (size_t)size))
-        return -EMFILE;
-    queue->tail += (size_t)size;
+    return keep_fds(reader, &header, (size_t)size) ? size : -EMFILE;
+}
+
+ssize_t frame_receive(frame_reader *reader, int socket) {
+    size_t mail = mail_size(reader, reader->polls);
+    if (mail == 0 && reader->polls)
+        mail = mail_size(reader, false);
+    const ssize_t size = mail > 0 ? read_mailbox(reader, mail) : read_socket(reader, socket);
+    if (size > 0) {
+        reader->queue.tail += (size_t)size;
+        mailbox_note_received(reader->mailbox, queue_end(&reader->queue));
+        mail_size(reader, reader->polls);
+    }
     return size;
 }
 
@@ -263,11 +281,9 @@ int frame_put(frame_writer *writer, const ProtobufCMessage *message, const void 
 
 int frame_send(frame_writer *writer, int socket) {
     frame_queue *queue = &writer->queue;
-    if (queue_size(queue) > 0 && writer->mailbox != NULL && writer->first_fd == NULL &&
-        mailbox_put(writer->mailbox, queue->data + queue->head, queue_size(queue))) {
+    if (queue_size(queue) > 0 && writer->first_fd == NULL &&
+        mailbox_put(writer->mailbox, queue->data + queue->head, queue_size(queue)))
         queue_consume(queue, queue_size(queue));
-        writer->mailed = queue->position;
-    }
     while (queue_size(queue) > 0) {
         struct iovec bytes = {queue->data + queue->head, queue_size(queue)};
         struct msghdr header = {.msg_iov = &bytes, .msg_iovlen = 1};
@@ -291,19 +307,12 @@ int frame_send(frame_writer *writer, int socket) {
             return errno == EINTR ? -EAGAIN : -errno;
         if (header.msg_control != NULL)
             drop_first_fd(writer);
-        if (writer->mailbox != NULL)
-            mailbox_count(writer->mailbox, (size_t)sent);
+        mailbox_note_sent(writer->mailbox, (size_t)sent);
         queue_consume(queue, (size_t)sent);
         if ((size_t)sent < bytes.iov_len)
             return -EAGAIN;
     }
     return 0;
-}
-
-size_t frame_recall(frame_writer *writer) {
-    return writer->mailbox != NULL && writer->mailed == writer->queue.position
-               ? mailbox_recall(writer->mailbox)
-               : 0;
 }
 
 size_t frame_unsent(const frame_writer *writer) {

@@ -41,7 +41,9 @@ typedef struct {
 typedef struct {
     uint32_t max_message;    /* The caller may set this. 0 means FRAME_MAX_MESSAGE. */
     void (*discard)(int fd); /* The caller may set this, to close unwanted fds in its own way. */
-    mailbox *mailbox; /* The caller may set this, if the writer has had it from its first byte. */
+    bool polls; /* The caller may set this, to have a read that brings bytes leave the mailbox open.
+                 */
+    mailbox mailbox;
     frame_queue queue;
     uint64_t current; /* Where the latest frame began. */
     int fd_count;
@@ -54,10 +56,13 @@ typedef struct {
 /* Reads once, which ends the life of earlier frames. Returns the number of bytes, 0 at the end of
  * the stream, -EAGAIN if there are none yet, or -EMFILE if an fd was lost or too many came. */
 ssize_t frame_receive(frame_reader *reader, int socket);
-/* Polling, by a reader with a mailbox. Each opens it, so it must be shut before the caller sleeps,
- * as frame_receive does. They say whether bytes wait in it, and whether any wait anywhere. Neither
- * sees the end of the stream. */
-bool frame_has_mail(frame_reader *reader);
+void frame_use_mailbox(frame_reader *reader,
+                       mailbox box); /* The writer has had it from the start. */
+/* Opens or shuts the mailbox, and returns whether bytes wait in it. The caller may sleep only while
+ * it is shut and empty, as it is after -EAGAIN. */
+bool frame_has_mail(frame_reader *reader, bool open);
+/* Opens the mailbox, and returns whether a read might bring bytes. It misses the end of the stream.
+ */
 bool frame_is_due(frame_reader *reader);
 /* Returns 1 and the next frame, 0 if more bytes are needed, -EMSGSIZE if it is too large, or -EBADF
  * if an fd came that no frame took. The stream is useless after a failure. */
@@ -74,9 +79,9 @@ void frame_reader_free(frame_reader *reader);
 
 typedef struct {
     uint32_t max_message; /* As for the reader. */
-    mailbox *mailbox;     /* Likewise. */
+    mailbox mailbox;      /* The caller may set this, before anything is sent. */
     frame_queue queue;
-    uint64_t mailed; /* Where the latest bytes to go by the mailbox end. */
+
     struct frame_fd *first_fd, *last_fd;
 } frame_writer;
 
@@ -92,9 +97,6 @@ int frame_reserve_bytes(frame_writer *writer, size_t message_size, size_t payloa
                         uint8_t **message);
 /* Sends what the socket will take. Returns 0 once nothing is left, or -EAGAIN if some is. */
 int frame_send(frame_writer *writer, int socket);
-/* For a stream that is over: takes back its last bytes if they are still in the mailbox, so that
- * the reader has surely not acted on them. Returns how many. */
-size_t frame_recall(frame_writer *writer);
 size_t frame_unsent(const frame_writer *writer);
 /* Gives back a large buffer if it is empty. */
 void frame_writer_trim(frame_writer *writer);

@@ -116,10 +116,10 @@ static int open_socket(const struct sockaddr_un *address, int flags) {
 
 static bool queue_hello(bh_conn *conn) {
     int fd;
-    conn->mailboxes = shareable_new("bulkhead-mailboxes", sizeof *conn->mailboxes, &fd);
+    conn->mailboxes = shareable_new("bulkhead-mailboxes", CLIENT_MAILBOXES_SIZE, &fd);
     if (conn->mailboxes == NULL)
         return false;
-    conn->writer.mailbox = &conn->mailboxes->requests;
+    conn->writer.mailbox = mailbox_in(conn->mailboxes, CLIENT_MAILBOXES_SIZE, MAILBOX_REQUESTS);
     Bulkhead__Hello hello = BULKHEAD__HELLO__INIT;
     Bulkhead__Request message = BULKHEAD__REQUEST__INIT;
     hello.version = FRAME_VERSION;
@@ -138,7 +138,7 @@ static void end_stream(bh_conn *conn) {
     frame_writer_free(&conn->writer);
     frame_arena_free(&conn->arena);
     if (conn->mailboxes != NULL)
-        munmap(conn->mailboxes, sizeof *conn->mailboxes);
+        munmap(conn->mailboxes, CLIENT_MAILBOXES_SIZE);
     conn->mailboxes = NULL;
 }
 
@@ -317,6 +317,17 @@ void conn_flush(bh_conn *conn) {
     update_poll_fd(conn);
 }
 
+/* One round of I/O on a usable connection. Returns whether anything arrived. */
+static bool advance(bh_conn *conn) {
+    if (conn->ticking)
+        eventfd_read(conn->timer_fd, &(eventfd_t){0}); /* A timer is read in the same way. */
+    if (conn->reconnecting)
+        reconnect_advance(conn);
+    const bool arrived = conn->socket >= 0 && receive(conn);
+    send_all(conn);
+    return arrived;
+}
+
 int bh_fd(bh_conn *conn) {
     const bool connected = conn_usable(conn) && conn->socket >= 0;
     if (conn->poll_fd >= 0)
@@ -330,19 +341,12 @@ int bh_fd(bh_conn *conn) {
         epoll_ctl(conn->poll_fd, EPOLL_CTL_ADD, conn->timer_fd, &readable) < 0 ||
         (connected && epoll_ctl(conn->poll_fd, EPOLL_CTL_ADD, conn->socket, &readable) < 0))
         close_poll_fds(conn);
+    if (conn->reader.polls) { /* Shuts the mailbox, since mail wakes nobody. */
+        conn->reader.polls = false;
+        advance(conn);
+    }
     update_poll_fd(conn);
     return conn->poll_fd;
-}
-
-/* One round of I/O on a usable connection. Returns whether anything arrived. */
-static bool advance(bh_conn *conn) {
-    if (conn->ticking)
-        eventfd_read(conn->timer_fd, &(eventfd_t){0}); /* A timer is read in the same way. */
-    if (conn->reconnecting)
-        reconnect_advance(conn);
-    const bool arrived = conn->socket >= 0 && receive(conn);
-    send_all(conn);
-    return arrived;
 }
 
 bh_result *bh_collect(bh_conn *conn) {
@@ -366,13 +370,14 @@ static bool sleep_on_socket(const bh_conn *conn, int timeout_ms) {
 
 /* Returns when there may be something to do. The caller must then advance, and not sleep. */
 static void spin(bh_conn *conn, int64_t active, int64_t now) {
-    const bool by_mailbox = conn->reader.mailbox != NULL && frame_unsent(&conn->writer) == 0;
+    /* Replies may gather in the mailbox between waits, unless the caller sleeps on bh_fd. */
+    conn->reader.polls = conn->poll_fd < 0;
     const int64_t look_at = now + LOOK_EVERY_US;
     do
         if (now - active >= YIELD_AFTER_US)
             sched_yield(); /* Whoever is late may be waiting for this CPU. */
-    while (by_mailbox && !frame_is_due(&conn->reader) && (now = now_us()) < look_at &&
-           now - active < conn->spin_us);
+    while (frame_unsent(&conn->writer) == 0 && !frame_is_due(&conn->reader) &&
+           (now = now_us()) < look_at && now - active < conn->spin_us);
 }
 
 static void wait_for(bh_conn *conn, const bh_result *result, int timeout_ms) {

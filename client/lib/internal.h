@@ -196,7 +196,7 @@ struct bh_conn {
     uint64_t epoch, default_timeout_us;
     size_t window, chunk_size;
 
-    mailbox_pair *mailboxes; /* Or NULL. */
+    void *mailboxes; /* Or NULL. */
     frame_reader reader;
     frame_writer writer;
     frame_arena arena;

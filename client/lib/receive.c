@@ -28,7 +28,8 @@ static bool take_welcome(bh_conn *conn, const Bulkhead__Welcome *welcome) {
     if (!conn->spin_chosen && conn->spin_us > 0 && strcmp(conn->device, "cpu") != 0)
         conn->spin_us = GPU_SPIN_US;
     if (welcome->mailboxes)
-        conn->reader.mailbox = &conn->mailboxes->replies;
+        frame_use_mailbox(&conn->reader,
+                          mailbox_in(conn->mailboxes, CLIENT_MAILBOXES_SIZE, MAILBOX_REPLIES));
     conn->greeted = true;
     conn->reconnecting = false;
     conn->daemon_returns = welcome->restarts;

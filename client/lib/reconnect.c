@@ -8,6 +8,7 @@
  */
 #include "client/lib/internal.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
@@ -77,10 +78,18 @@ static void fail_queue(bh_conn *conn) {
     }
 }
 
+/* A daemon that has hung up will never act on what it has not read. */
+static void discount_unread(bh_conn *conn) {
+    if (conn->reader.mailbox.header == NULL ||
+        poll(&(struct pollfd){.fd = conn->socket}, 1, 0) != 1)
+        return;
+    const uint64_t received = conn->writer.mailbox.header->received;
+    conn->bytes_sent = received < conn->bytes_sent ? received : conn->bytes_sent;
+}
+
 void conn_lose(bh_conn *conn) {
     const bool never_greeted = conn->reconnecting;
-    if (conn->bytes_sent > 0)
-        conn->bytes_sent -= frame_recall(&conn->writer);
+    discount_unread(conn);
     conn_close_socket(conn);
     conn->reconnecting = true;
     forget_session(conn);

@@ -17,6 +17,7 @@
 enum {
     JOURNAL_FORMAT = 1, /* Of the page's first part, and the pieces that its records describe. */
     PAGE_WITHDRAWALS = 1024,
+    PAGE_MAILBOXES_SIZE = 512 << 10, /* Room for a few hundred jobs. */
     JOURNAL_MAX_RECORDS = 1024,
     JOURNAL_COUNT_BITS = 16,
     JOURNAL_COMMITTED = 1 << 15, /* In place of a count: the write must be finished, not undone. */
@@ -67,7 +68,7 @@ typedef struct {
     _Atomic uint64_t latest_quick; /* The sequence of the latest quick job begun. */
     _Atomic bool signalled;        /* It dies of a fault's signal, but another process sent it. */
 
-    mailbox_pair mailboxes;
+    _Alignas(mailbox_header) uint8_t mailboxes[PAGE_MAILBOXES_SIZE];
 } worker_page;
 
 _Static_assert(sizeof(journal_record) == 64 + 16 * 16 && offsetof(worker_page, records) == 56 &&
@@ -84,6 +85,10 @@ static inline size_t page_record_count(const worker_page *page) {
 
 static inline bool page_committed(const worker_page *page) {
     return (page->position & JOURNAL_COMMITTED) != 0;
+}
+
+static inline mailbox page_mailbox(worker_page *page, mailbox_direction direction) {
+    return mailbox_in(page->mailboxes, sizeof page->mailboxes, direction);
 }
 
 static inline _Atomic uint64_t *page_withdrawal(worker_page *page, bool quick, uint64_t sequence) {

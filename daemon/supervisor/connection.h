@@ -28,7 +28,7 @@ typedef struct {
 
 struct connection {
     channel link;
-    mailbox_pair *mailboxes; /* Or NULL. */
+    void *mailboxes; /* Or NULL. */
     struct ucred peer;
     client_standing standing;
     bool greeted;

@@ -33,7 +33,7 @@ static void on_spin(uv_idle_t *watcher) {
 }
 
 static void stop_polling(int index) {
-    polled[index]->polled_until = 0;
+    polled[index]->reader.polls = false;
     polled[index] = polled[--polled_count];
 }
 
@@ -43,8 +43,8 @@ static void read_mail(uint64_t now) {
     int count = 0;
     for (int i = polled_count - 1; i >= 0; i--) {
         channel *link = polled[i];
-        const bool stays = now < link->polled_until && (link->events & UV_READABLE) != 0;
-        if (stays ? frame_has_mail(&link->reader) : mailbox_shut(link->reader.mailbox) > 0)
+        const bool stays = now < link->polled_until;
+        if (frame_has_mail(&link->reader, stays))
             full[count++] = link;
         if (!stays)
             stop_polling(i);
@@ -153,18 +153,13 @@ int channel_open(channel *link, int fd, void (*ready)(void *owner, bool readable
     return uv_poll_init(uv_default_loop(), &link->poll, fd);
 }
 
-void channel_use_mailboxes(channel *link, mailbox *in, mailbox *out) {
-    link->reader.mailbox = in;
-    link->writer.mailbox = out;
-}
-
 void channel_watch(channel *link, bool input) {
-    if (input && link->reader.mailbox != NULL && config.poll_ns > 0 &&
-        (link->polled_until != 0 || polled_count < MOST_POLLED)) {
-        if (link->polled_until == 0)
-            polled[polled_count++] = link;
-        link->polled_until = last_worked + GPU_POLL_FACTOR * config.poll_ns;
+    if (input && !link->reader.polls && link->reader.mailbox.header != NULL && config.poll_ns > 0 &&
+        polled_count < MOST_POLLED) {
+        link->reader.polls = true;
+        polled[polled_count++] = link;
     }
+    link->polled_until = input ? last_worked + GPU_POLL_FACTOR * config.poll_ns : 0;
     const int events =
         (input ? UV_READABLE : 0) | (frame_unsent(&link->writer) > 0 ? UV_WRITABLE : 0);
     if (events != link->events)
@@ -177,7 +172,7 @@ static void on_channel_closed(uv_handle_t *watcher) {
 }
 
 void channel_close(channel *link, void (*closed)(void *owner)) {
-    for (int i = 0; link->polled_until != 0; i++)
+    for (int i = 0; link->reader.polls; i++)
         if (polled[i] == link)
             stop_polling(i);
     link->closed = closed;

@@ -21,7 +21,7 @@ void loop_close_fd(int fd);
 typedef struct channel {
     uv_poll_t poll;
     int fd, events;
-    uint64_t polled_until; /* For its mailbox, or 0. */
+    uint64_t polled_until; /* For its mailbox, if its reader polls. */
     frame_reader reader;
     frame_writer writer;
     void (*ready)(void *owner, bool readable);
@@ -31,8 +31,6 @@ typedef struct channel {
 
 /* Takes the fd, unless it fails. It watches nothing yet. */
 int channel_open(channel *link, int fd, void (*ready)(void *owner, bool readable), void *owner);
-/* Nothing has been sent on it yet. They must stay mapped until channel_close. */
-void channel_use_mailboxes(channel *link, mailbox *in, mailbox *out);
 /* Watches for room to write if anything is unsent, and for input if asked. */
 void channel_watch(channel *link, bool input);
 /* The channel must stay where it is until closed is called, on a later turn. */

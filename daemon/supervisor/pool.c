@@ -382,7 +382,8 @@ static void spawn(int slot, bool as_sandbox) {
     } else if ((rc = launch(w, program, sockets[1])) != 0) {
         dismantle(w);
     } else {
-        channel_use_mailboxes(&w->link, &w->page->mailboxes.replies, &w->page->mailboxes.requests);
+        frame_use_mailbox(&w->link.reader, page_mailbox(w->page, MAILBOX_REPLIES));
+        w->link.writer.mailbox = page_mailbox(w->page, MAILBOX_REQUESTS);
         pool[slot] = w;
         pool_extent += slot == pool_extent;
         w->pid = w->process.pid;

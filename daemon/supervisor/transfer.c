@@ -384,20 +384,22 @@ const request_kind unshare_kind = {.admit = admit_unshare};
 bool transfer_open_mailboxes(connection *c) {
     const int fd = frame_take_fd(&c->link.reader);
     int64_t size = 0;
-    mailbox_pair *pair = MAP_FAILED;
-    if (fd >= 0 && unfit_to_share(fd, &size) == NULL && size == sizeof *pair)
-        pair = mmap(NULL, sizeof *pair, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    void *pair = MAP_FAILED;
+    if (fd >= 0 && unfit_to_share(fd, &size) == NULL && size == CLIENT_MAILBOXES_SIZE)
+        pair = mmap(NULL, CLIENT_MAILBOXES_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     loop_close_fd(fd);
     if (pair == MAP_FAILED)
         return false;
     c->mailboxes = pair;
-    channel_use_mailboxes(&c->link, &pair->requests, &pair->replies);
+    frame_use_mailbox(&c->link.reader, mailbox_in(pair, CLIENT_MAILBOXES_SIZE, MAILBOX_REQUESTS));
+    c->link.writer.mailbox = mailbox_in(pair, CLIENT_MAILBOXES_SIZE, MAILBOX_REPLIES);
+
     return true;
 }
 
 void transfer_forget(connection *c) {
     if (c->mailboxes != NULL)
-        munmap(c->mailboxes, sizeof *c->mailboxes);
+        munmap(c->mailboxes, CLIENT_MAILBOXES_SIZE);
     /* NOLINTBEGIN(clang-analyzer-unix.Malloc): it cannot see that HASH_DEL moves the head. */
     while (c->handles != NULL)
         handle_free(c, c->handles);

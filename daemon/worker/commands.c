@@ -33,6 +33,7 @@ typedef struct aside {
 } aside;
 
 static frame_reader reader;
+static mailbox outbox;
 static aside *put_aside;
 static bool ended; /* The supervisor has closed the socket. */
 
@@ -60,12 +61,14 @@ void queue_report(frame_writer *queue, const worker_report *report, const void *
 }
 
 void commands_open_mailboxes(void) {
-    reader.mailbox = &self.page->mailboxes.requests;
+    frame_use_mailbox(&reader, page_mailbox(self.page, MAILBOX_REQUESTS));
+    reader.polls = self.poll_ns > 0;
+    outbox = page_mailbox(self.page, MAILBOX_REPLIES);
 }
 
 void send_reports(frame_writer *queue) {
     int rc;
-    queue->mailbox = reader.mailbox != NULL ? &self.page->mailboxes.replies : NULL;
+    queue->mailbox = outbox;
     while ((rc = frame_send(queue, WORKER_SOCKET_FD)) == -EAGAIN)
         await(POLLOUT, -1);
     if (rc != 0)

@@ -75,11 +75,11 @@ static void set_up(const setup_order *setup, int page_fd) {
     if (self.page == MAP_FAILED)
         give_up(strerror(errno));
     close(page_fd);
-    commands_open_mailboxes();
 
     catch_fatal_signals();
     self.poll_ns = setup->poll_ns;
     self.sandbox = setup->sandbox;
+    commands_open_mailboxes();
     cache_dir = setup->cache_dir[0] != '\0' ? strdup(setup->cache_dir) : NULL;
     if (cache_dir != NULL) /* The back end makes the last one, or does without. */
         make_parents(cache_dir);

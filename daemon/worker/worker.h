@@ -62,7 +62,7 @@ void worker_close(void);
 
 /* Returns NULL once the supervisor has closed the socket. The caller owns *fd, which may be -1. */
 const worker_command *next_command(frame *from, int *fd);
-void commands_open_mailboxes(void); /* self.page has been set, and no report sent. */
+void commands_open_mailboxes(void); /* self has its page and poll_ns, and has sent no report. */
 void obey_commands(void);
 /* Returns when the main lane's tasks are over, or at once if the job must run alone. */
 void let_quick_jobs_pass(const job *work);

@@ -14,8 +14,9 @@ from support import Daemon, wait_until
 from system import bulkhead_pb2 as pb
 from system.wire import Client, framed, memfd
 
-BOX, HEADER = 32 << 10, 64
-SHUT, OPEN, FULL = range(3)
+BOX, HEADER = 32 << 10, 128
+CAPACITY = BOX - HEADER
+STATE, SOCKET_END, RECEIVED = 0, 1, 8
 
 pytestmark = pytest.mark.cpu_only
 
@@ -29,24 +30,34 @@ def polling():
 class Mailboxes:
     def __init__(self, client):
         fd = memfd(2 * BOX)
-        self.memory = mmap.mmap(fd, 2 * BOX)
-        self.requests, self.replies = np.frombuffer(self.memory, np.uint64).reshape(2, -1)
+        self.memory = np.frombuffer(mmap.mmap(fd, 2 * BOX), np.uint8)
+        self.requests, self.replies = self.memory.view(np.uint64).reshape(2, -1)
         hello = pb.Hello(version=1, mailboxes=True)
         assert client.call(fds=[fd], hello=hello).welcome.mailboxes
         os.close(fd)
         self.sent = len(framed(pb.Request(id=1, hello=hello)))
+        self.received = wait_until(lambda: int(self.replies[SOCKET_END]), "end of the Welcome")
+
+    def ring(self, start, position, size):
+        return start + HEADER + np.arange(position, position + size) % CAPACITY
 
     def put(self, request):
-        data = framed(request)
-        wait_until(lambda: self.requests[0] == self.sent << 2 | OPEN, "open mailbox")
-        self.memory[HEADER : HEADER + len(data)] = data
-        self.requests[0] = len(data) << 2 | FULL
-        self.sent += len(data)
+        data = np.frombuffer(framed(request), np.uint8)
+        wait_until(lambda: self.requests[STATE] & 1, "open mailbox")
+        assert self.requests[RECEIVED] == self.sent
+        self.memory[self.ring(0, self.sent, data.size)] = data
+        self.sent += data.size
+        self.requests[STATE] = 2 * self.sent + 1
+
+    def open(self):
+        self.replies[RECEIVED] = self.received
+        self.replies[STATE] |= 1
 
     def take(self):
-        wait_until(lambda: self.replies[0] & 3 == FULL, "reply in the mailbox")
-        data = self.memory[BOX + HEADER :][: int(self.replies[0]) >> 2]
-        self.replies[0] = SHUT
+        wait_until(lambda: self.replies[STATE] // 2 > self.received, "reply in the mailbox")
+        waiting = int(self.replies[STATE]) // 2 - self.received
+        data = self.memory[self.ring(BOX, self.received, waiting)].tobytes()
+        self.received += waiting
         size = struct.unpack_from("<I", data)[0]
         return pb.Reply.FromString(data[8 : 8 + size]), data[8 + size :]
 
@@ -58,14 +69,11 @@ def query(number, text):
 def test_a_request_and_its_reply_need_no_socket(polling):
     with Client(polling, hello=False) as db:
         boxes = Mailboxes(db)
-        for number in range(2, 6):
-            wait_until(lambda: boxes.replies[1], "count of the Welcome")
-            counted = int(boxes.replies[1])
-            boxes.replies[0] = counted << 2 | OPEN
-            boxes.put(query(number, f"arange({number})"))
+        for number in range(2, 12):  # Each ring wraps around.
+            boxes.open()
+            boxes.put(query(number, f"arange({100 * number})" + " " * 5000))
             reply, payload = boxes.take()
-            assert (reply.id, payload) == (number, np.arange(number).tobytes())
-            wait_until(lambda: boxes.replies[1] > counted, "count of the reply")  # noqa: B023
+            assert (reply.id, payload) == (number, np.arange(100 * number).tobytes())
 
 
 def test_mail_comes_before_what_follows_it_on_the_socket(polling):
@@ -86,8 +94,8 @@ def test_a_write_in_the_mailbox_of_a_closed_connection_takes_effect(polling):
 def test_mailboxes_are_shut_before_the_daemon_sleeps(start_daemon):
     with Client(start_daemon("--poll", "200ms"), hello=False) as db:
         boxes = Mailboxes(db)
-        wait_until(lambda: boxes.requests[0] & 3 == OPEN, "open mailbox")
-        wait_until(lambda: boxes.requests[0] == SHUT, "shut mailbox")
+        wait_until(lambda: boxes.requests[STATE] == 1, "open mailbox")
+        wait_until(lambda: boxes.requests[STATE] == 0, "shut mailbox")
 
 
 @pytest.mark.parametrize(
@@ -111,9 +119,10 @@ def test_scribbling_on_mailboxes_harms_nobody_else(polling):
             with Client(polling, hello=False) as db:
                 boxes = Mailboxes(db)
                 for _ in range(3):
-                    boxes.memory[:] = chance.randbytes(2 * BOX)
-                    size = chance.choice([0, 1, 9, BOX - HEADER, BOX, 1 << 61])
-                    boxes.requests[0] = boxes.replies[0] = size << 2 | chance.choice([OPEN, FULL])
+                    boxes.memory[:] = np.frombuffer(chance.randbytes(2 * BOX), np.uint8)
+                    size = chance.choice([0, 1, 9, CAPACITY, CAPACITY + 1, 1 << 61])
+                    boxes.requests[STATE] = 2 * (boxes.sent + size) + 1
+                    boxes.replies[[STATE, SOCKET_END, RECEIVED]] = 2 * size + 1, 0, size
                     with contextlib.suppress(OSError):
                         db.send(status=pb.Status())
                     assert other.query("arange(2)").tolist() == [0, 1]

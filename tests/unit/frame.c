@@ -139,16 +139,19 @@ static void test_a_closed_peer_raises_no_signal(void **unused) {
     assert_int_equal(frame_receive(&reader, ends[0]), 0);
 }
 
+enum { PAIR_SIZE = 4096, CAPACITY = PAIR_SIZE / 2 - sizeof(mailbox_header) };
+
 static void use_mailbox(void) {
-    static mailbox *box;
-    if (box == NULL)
-        box = mmap(NULL, sizeof *box, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    reader.mailbox = writer.mailbox = memset(box, 0, sizeof *box);
+    static void *pair;
+    if (pair == NULL)
+        pair = mmap(NULL, PAIR_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    writer.mailbox = mailbox_in(memset(pair, 0, PAIR_SIZE), PAIR_SIZE, MAILBOX_REPLIES);
+    frame_use_mailbox(&reader, writer.mailbox);
 }
 
 /* Sends a frame, and returns whether the socket was spared. */
 static bool mailed(uint64_t id, size_t size, int fd) {
-    static const uint8_t zeros[MAILBOX_SIZE];
+    static const uint8_t zeros[CAPACITY];
     int before, after;
     ioctl(ends[1], FIONREAD, &before);
     assert_int_equal(put(id, zeros, size, fd), 0);
@@ -172,31 +175,30 @@ static void test_a_mailbox_is_used_only_when_it_keeps_the_order(void **unused) {
     expect(1);
     expect(2);
     assert_false(frame_is_due(&reader));
-    assert_true(mailed(3, 100, -1));
-    assert_false(mailed(4, 0, -1)); /* It is full. */
-    assert_int_equal(frame_recall(&writer), 0);
-    expect(3);
-    expect(4);
-    assert_false(frame_has_mail(&reader));
-    assert_false(mailed(5, MAILBOX_SIZE, -1));
-    expect(5);
-    assert_false(frame_has_mail(&reader));
-    assert_false(mailed(6, 0, ends[0]));
-    expect(6);
+    assert_true(mailed(3, CAPACITY / 3, -1));
+    assert_true(mailed(4, CAPACITY / 3, -1));
+    assert_false(mailed(5, CAPACITY / 3, -1)); /* It is full. */
+    assert_false(mailed(6, 0, -1));
+    for (uint64_t id = 3; id <= 6; id++)
+        expect(id);
+    assert_false(frame_has_mail(&reader, true));
+    assert_false(mailed(7, 0, ends[0]));
+    expect(7);
     assert_int_equal(close(frame_take_fd(&reader)), 0);
 }
 
-static void test_recalled_bytes_never_arrive(void **unused) {
+static void test_a_reader_that_polls_leaves_it_open_until_it_has_read_all(void **unused) {
     (void)unused;
     use_mailbox();
-    assert_false(frame_has_mail(&reader));
-    assert_true(mailed(1, 0, -1));
+    reader.polls = true;
+    assert_false(mailed(1, 0, -1));
     expect(1);
-    assert_int_equal(frame_recall(&writer), 0);
-    assert_false(frame_has_mail(&reader));
-    assert_true(mailed(2, 90, -1));
-    assert_int_equal(frame_recall(&writer), FRAME_HEADER_SIZE + 2 + 90);
+    for (uint64_t id = 2; id < 10; id++) {
+        assert_true(mailed(id, CAPACITY / 3, -1));
+        expect(id);
+    }
     assert_int_equal(frame_receive(&reader, ends[1]), -EAGAIN);
+    assert_false(mailed(10, 0, -1));
 }
 
 enum { RACES = 20000 };
@@ -229,9 +231,10 @@ static void test_a_reader_that_polls_and_sleeps_by_turns_misses_nothing(void **u
         race_to_write();
     for (uint64_t id = 1; id <= RACES;) {
         frame got;
-        frame_has_mail(&reader);
+        reader.polls = rand_r(&seed) % 2 == 0;
+        frame_has_mail(&reader, true);
         dawdle(&seed);
-        by_mail += frame_has_mail(&reader);
+        by_mail += frame_has_mail(&reader, true);
         if (frame_receive(&reader, ends[1]) == -EAGAIN)
             assert_int_equal(poll(&(struct pollfd){.fd = ends[1], .events = POLLIN}, 1, 60000), 1);
         for (; frame_next(&reader, &got) == 1; id++) {
@@ -254,7 +257,7 @@ int main(void) {
         TEST(test_limits_hold_on_both_sides),
         TEST(test_a_closed_peer_raises_no_signal),
         TEST(test_a_mailbox_is_used_only_when_it_keeps_the_order),
-        TEST(test_recalled_bytes_never_arrive),
+        TEST(test_a_reader_that_polls_leaves_it_open_until_it_has_read_all),
         TEST(test_a_reader_that_polls_and_sleeps_by_turns_misses_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
