@@ -24,6 +24,7 @@ typedef struct {
     int64_t payload_size;
     uint32_t handle_count;
     int result_count;
+    int other_calls, maps; /* Made by the evaluator, of which the first map is in the tables. */
     /* Too large to clear for each request, so each entry is set before it is read. */
     struct tables {
         operand operands[BQ_MAX_NAMES];
@@ -31,6 +32,9 @@ typedef struct {
         placed_array results[BQ_MAX_RESULTS];
         name_change changes[BQ_MAX_NAMES];
         bq_outcome outcome;
+        plan_key key;
+        bk_map map;
+        bk_program program;
     } * tables;
 } evaluation;
 
@@ -43,6 +47,18 @@ static bq_status run(void *context, const bk_task *task) {
     return status_of(job_wanted(work) && job_start(work, task));
 }
 
+static bq_status note_and_run(void *context, const bk_task *task) {
+    evaluation *state = context;
+    if (task->kind != BK_MAP) {
+        state->other_calls++;
+    } else if (state->maps++ == 0) {
+        state->tables->map = task->map;
+        state->tables->program = *task->map.program;
+        state->tables->map.program = &state->tables->program;
+    }
+    return run(context, task);
+}
+
 static bq_status await_tasks(void *context, bool *bad_index) {
     job *work = ((evaluation *)context)->work;
     const bool ok = job_wait(work);
@@ -53,6 +69,7 @@ static bq_status await_tasks(void *context, bool *bad_index) {
 
 static bq_status scratch(void *context, int64_t size, void **out) {
     job *work = ((evaluation *)context)->work;
+    ((evaluation *)context)->other_calls++;
     return status_of(job_check(work, bk_scratch(work->lane->device, size, out)));
 }
 
@@ -136,8 +153,11 @@ static bq_status commit(void *context) {
     return status_of(journal_commit(((evaluation *)context)->work));
 }
 
+static const bq_engine plain_engine = {run,    await_tasks,  scratch,      scratch_free,
+                                       create, place_result, before_write, commit};
+
 static bool peek(void *context, const bq_array *argument, int64_t offset, void *out, size_t size) {
-    (void)context;
+    ((evaluation *)context)->other_calls++;
     memcpy(out, ((const operand *)argument->owner)->host + offset, size);
     return true;
 }
@@ -171,43 +191,63 @@ static bool bind(evaluation *state, int index) {
     return true;
 }
 
-static bool run_query(evaluation *state) {
-    static const bq_engine engine = {run,    await_tasks,  scratch,      scratch_free,
-                                     create, place_result, before_write, commit};
+static bq_status plan_and_run(evaluation *state, const bq_engine *engine) {
     const query_order *order = state->order;
-    job *work = state->work;
     bq_outcome *outcome = &state->tables->outcome;
     bq_variable *meanings[BQ_MAX_NAMES];
+    for (size_t i = 0; i < order->meaning_count; i++)
+        meanings[i] = &state->tables->variables[order->meanings[i]];
+    parse *parsed = parse_get(order->text, order->text_size, &outcome->error);
+    if (parsed == NULL)
+        return outcome->error.status;
+    const bq_request request = {.query = parsed->query,
+                                .variables = meanings,
+                                .bounds = order->bounds,
+                                .engine = engine,
+                                .peek = peek,
+                                .context = state,
+                                .mailbox = (bk_cell *)state->work->lane->mailbox.host,
+                                .repeat_room = order->repeat_room,
+                                .leave_running = state->work->order->quick};
+    const bq_status status = bq_evaluate(&request, outcome);
+    parse_drop(parsed);
+    return status;
+}
+
+static bq_status run_quickly(evaluation *state) {
+    struct tables *t = state->tables;
+    plan *kept = plan_find(state->order, t->variables, &t->key);
+    if (kept != NULL) {
+        memcpy(t->outcome.structure, "a", sizeof "a");
+        return plan_run(kept, t->variables, &plain_engine, state);
+    }
+    bq_engine engine = plain_engine;
+    engine.run = note_and_run;
+    const bq_status status = plan_and_run(state, &engine);
+    if (status == BQ_OK && state->maps == 1 && state->other_calls == 0 &&
+        strcmp(t->outcome.structure, "a") == 0)
+        plan_keep(&t->key, t->variables, state->order->variable_count, &t->outcome.results[0],
+                  &t->map);
+    return status;
+}
+
+static bool run_query(evaluation *state) {
+    const query_order *order = state->order;
+    job *work = state->work;
     for (size_t i = 0; i < order->variable_count; i++)
         if (!bind(state, (int)i))
             return false;
-    for (size_t i = 0; i < order->meaning_count; i++)
-        meanings[i] = &state->tables->variables[order->meanings[i]];
     if (order->output.memory != 0) {
         if ((state->output = mapping_find(work, order->output.memory)) == NULL)
             return false;
         state->output_used = order->output.offset;
     }
-    memcpy(state->work->lane->in.host, work->frame->payload, work->frame->payload_size);
+    memcpy(work->lane->in.host, work->frame->payload, work->frame->payload_size);
     mappings_budget(work);
-
-    parse *parsed = parse_get(order->text, order->text_size, &outcome->error);
-    bq_status status = outcome->error.status;
-    if (parsed != NULL) {
-        const bq_request request = {.query = parsed->query,
-                                    .variables = meanings,
-                                    .bounds = order->bounds,
-                                    .engine = &engine,
-                                    .peek = peek,
-                                    .context = state,
-                                    .mailbox = (bk_cell *)work->lane->mailbox.host,
-                                    .repeat_room = order->repeat_room,
-                                    .leave_running = work->order->quick};
-        status = bq_evaluate(&request, outcome);
-        parse_drop(parsed);
-    }
+    const bq_status status =
+        work->order->quick ? run_quickly(state) : plan_and_run(state, &plain_engine);
     if (status != BQ_OK) /* A failure that the engine has noted comes first. */
-        job_fail(work, (error_code)status, "%s", outcome->error.message);
+        job_fail(work, (error_code)status, "%s", state->tables->outcome.error.message);
     return work->code == 0;
 }
 

@@ -100,6 +100,24 @@ void quick_flush(void); /* Finishes the batch, if there is one. */
 
 void evaluate(job *work);
 
+/* plans.c. The variables are the order's, bound to their addresses. */
+
+typedef struct plan plan;
+
+typedef struct {
+    size_t size;
+    uint8_t bytes[512];
+} plan_key;
+
+/* Returns NULL if none has been kept. It fills the key in either case. */
+plan *plan_find(const query_order *order, const bq_variable *variables, plan_key *key);
+/* For an evaluation that has read no data, and has done nothing but run this map. */
+void plan_keep(const plan_key *key, const bq_variable *variables, size_t count,
+               const bq_array *result, const bk_map *map);
+/* Makes the calls to the engine that it made. */
+bq_status plan_run(plan *kept, const bq_variable *variables, const bq_engine *engine,
+                   void *context);
+
 /* kernel.c */
 
 void kernel_run(job *work);
