@@ -22,35 +22,46 @@ def service(start_service):
     return start_service("--checkpoints", "off")
 
 
-def cut_short(service, *requests):
-    """Pipelines the requests to a supervisor that dies before it reads them."""
+def cut_short(service, *requests, received):
+    """Pipelines the requests to a supervisor that dies once it has received that many of them."""
 
     async def scenario():
         async with bulkhead.connect_async(service.socket) as db:
             await db.query("a = arange(3); large = arange(1000000)")
-            suspend(service.pid)
-            sent = [asyncio.create_task(db.query(text, **values)) for text, values in requests]
-            await asyncio.sleep(0.05)
-            service.kill()
+            with Client(service.socket) as watcher:
+                enough = watcher.counter("requests") + received
+                suspend(watcher.pids()[0] if received else service.pid)
+                sent = [asyncio.create_task(db.query(text, **values)) for text, values in requests]
+                await asyncio.sleep(0.05)
+                if received:
+                    wait_until(lambda: watcher.counter("requests") >= enough, "receipt")
+                service.kill()
             service.launch()
             answers = await asyncio.gather(*sent, return_exceptions=True)
-            assert (await db.query("a")).tolist() == [0, 1, 2]
-            return answers
+            return *answers, (await db.query("a")).tolist()
 
     return asyncio.run(scenario())
 
 
-def test_reads_are_repeated_with_their_buffers_uploads_and_results(service):
+@pytest.mark.parametrize("received", [0, 1])
+def test_reads_are_repeated_with_their_buffers_uploads_and_results(service, received):
     ids = np.arange(1000000)[::-1]
-    small, large, last = cut_short(
-        service, ("a[i]", {"i": np.array([2, 0])}), ("large[i]", {"i": ids}), ("a.sum()", {})
-    )
+    requests = ("a[i]", {"i": np.array([2, 0])}), ("large[i]", {"i": ids}), ("a.sum()", {})
+    small, large, last, _ = cut_short(service, *requests, received=received)
     assert (small.tolist(), last) == ([2, 0], 3)
     assert (large == ids).all()
 
 
+AROUND_A_WRITE = ("a[0]", {}), ("a += 1", {}), ("a[1]", {})
+
+
+def test_a_write_that_was_never_read_goes_to_the_next_daemon(service):
+    assert cut_short(service, *AROUND_A_WRITE, received=0) == (0, None, 2, [1, 2, 3])
+
+
 def test_a_write_is_not_repeated_and_no_read_moves_behind_it(service):
-    earlier, write, later = cut_short(service, ("a[0]", {}), ("a += 1", {}), ("a[1]", {}))
+    earlier, write, later, array = cut_short(service, *AROUND_A_WRITE, received=3)
+    assert array == [0, 1, 2]
     assert isinstance(earlier, ConnectionError)
     assert "a later request may have taken effect" in str(earlier)
     assert isinstance(write, bulkhead.UnavailableError)
