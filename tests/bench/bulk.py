@@ -13,7 +13,7 @@ from bench import data
 from bench.harness import LABELS, pinned_to, timed
 from bench.report import OURS, Row
 
-REPEATS = 7
+REPEATS, FEWEST_REPEATS, PATIENCE_NS = 7, 3, 300e6
 MAP = "where(T > 1, 0, 1 / (1 + exp(0.5 - 2.0 / 4.0 / T - x / 3.0) * 0.25))"
 MAP_IN_CUDA = "z = T > 1 ? 0.f : 1.f / (1.f + expf(.5f - 2.f / 4.f / T - x / 3.f) * .25f)"
 
@@ -131,7 +131,10 @@ def agree(work, first, second):
 
 def median_time(bench, call):
     call()
-    return np.median([timed(call) for _ in range(1 if bench.quick else REPEATS)]) / 1000
+    times = [timed(call) for _ in range(1 if bench.quick else FEWEST_REPEATS)]
+    while not bench.quick and len(times) < REPEATS and sum(times) < PATIENCE_NS:
+        times.append(timed(call))
+    return np.median(times) / 1000
 
 
 def statements(work):

@@ -1,7 +1,11 @@
 """Real faults and real signals, on the shipped workers."""
 
+import contextlib
+import ctypes
 import os
 import signal
+import socket
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,9 +13,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from support import DEVICE, wait_until
+from support import DEVICE, program, wait_until
 from system import bulkhead_pb2 as pb
-from system.wire import Client, suspend
+from system.wire import Client, Failure, suspend
 
 FAULT = "cudaErrorIllegalAddress" if DEVICE.startswith("cuda") else "SIGSEGV"
 
@@ -146,3 +150,46 @@ def test_deaths_leave_no_fds_behind(start_daemon):
             db.query("a = a + 1")
         wait_until(lambda: fds() <= before, "return to as few fds")
         assert db.query("a[0]") == 20
+
+
+@contextlib.contextmanager
+def unreapable(pid):
+    """Stops a process as its tracer, which keeps its death from its parent until the end."""
+    seize, interrupt = 0x4206, 0x4207
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.ptrace(seize, pid, None, None) != 0:
+        pytest.skip(f"cannot trace the worker: {os.strerror(ctypes.get_errno())}")
+    try:
+        libc.ptrace(interrupt, pid, None, None)
+        os.waitpid(pid, 0)
+        yield
+    finally:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+@pytest.mark.cpu_only
+def test_a_worker_that_cannot_be_reaped_loses_the_device_until_it_is(start_daemon):
+    with Client(start_daemon("--watchdog", "500ms")) as db:
+        db.query("a = arange(3); b = arange(3)")
+        with unreapable(db.pids()[0]):
+            with pytest.raises(Failure, match="UnavailableError: the device is lost") as caught:
+                db.query("a += 1")
+            assert caught.value.outcome == "UNKNOWN"
+            assert db.status()["state"] == "down"
+            with pytest.raises(Failure, match="UnavailableError: the device is lost"):
+                db.query("b")
+        wait_until(lambda: db.status()["state"] != "down", "return of the device")
+        assert db.query("b").tolist() == [0, 1, 2]
+        with pytest.raises(Failure, match="DamagedError"):
+            db.query("a")
+
+
+@pytest.mark.cpu_only
+def test_a_worker_of_another_version_says_so():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        command = ["sh", "-c", 'exec "$0" 0.0.0 3<&0', program("bulkhead-worker-cpu")]
+        worker = subprocess.run(command, stdin=theirs, stderr=subprocess.PIPE, text=True)
+    assert worker.returncode == 1
+    assert "and the supervisor 0.0.0: restart bulkheadd" in worker.stderr
