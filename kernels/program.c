@@ -7,6 +7,7 @@
 enum {
     FAR = 64, /* Beyond this many bytes, one jump through memory is as slow as another. */
     TILE = 32,
+    WORTH_CUTTING = 1 << 20, /* Points that repay two more launches. */
 };
 
 int bk_step_inputs(const bk_step *step, int inputs[3]) {
@@ -88,20 +89,49 @@ static void split_axis(bk_program *program, bk_operand *output, int axis, int64_
     }
 }
 
+/* Whether some load runs along the axis, and jumps along the last. */
+static bool is_transposed(const bk_program *program, int axis) {
+    const int last = program->rank - 1;
+    bool dense = false;
+    for (int i = 0; i < program->operand_count; i++)
+        dense |= program->operands[i].data != NULL && program->operands[i].stride[axis] == 1 &&
+                 program->operands[i].stride[last] >= TILE;
+    return dense && program->rank + 2 <= BK_MAX_RANK;
+}
+
 void bk_tile(bk_program *program, bk_operand *output) {
     const int last = program->rank - 1;
-    if (program->rank + 2 > BK_MAX_RANK || program->shape[last] % TILE != 0)
-        return;
-    for (int axis = 0; axis < last; axis++) {
-        bool dense = false;
-        for (int i = 0; i < program->operand_count; i++)
-            dense |= program->operands[i].data != NULL && program->operands[i].stride[axis] == 1 &&
-                     program->operands[i].stride[last] >= TILE;
-        if (dense && program->shape[axis] % TILE == 0) {
-            split_axis(program, output, axis, TILE);
+    for (int axis = 0; axis < last && program->shape[last] % TILE == 0; axis++) {
+        if (is_transposed(program, axis) && program->shape[axis] % TILE == 0) {
+            /* Longer runs of loads are a little faster. */
+            split_axis(program, output, axis, program->shape[axis] % (2 * TILE) ? TILE : 2 * TILE);
             split_axis(program, output, last, TILE);
             return;
         }
+    }
+}
+
+int bk_untiled_axis(const bk_program *program) {
+    const int64_t *shape = program->shape;
+    const int last = program->rank - 1;
+    for (int i = 0; i < program->operand_count; i++)
+        if (program->operands[i].data == NULL) /* Positions cannot start part of the way along. */
+            return -1;
+    if (bk_points(shape, 0, program->rank) < WORTH_CUTTING || shape[last] < TILE)
+        return -1;
+    for (int axis = 0; axis < last; axis++)
+        if (is_transposed(program, axis) && shape[axis] >= TILE)
+            return shape[axis] % TILE != 0 ? axis : shape[last] % TILE != 0 ? last : -1;
+    return -1;
+}
+
+void bk_cut_edge(bk_program *program, bk_program *edge, bk_operand *edge_output, int axis) {
+    edge->shape[axis] = program->shape[axis] % TILE;
+    program->shape[axis] -= edge->shape[axis];
+    for (int i = 0; i <= edge->operand_count; i++) {
+        bk_operand *operand = i < edge->operand_count ? &edge->operands[i] : edge_output;
+        operand->data = (char *)operand->data + program->shape[axis] * operand->stride[axis] *
+                                                    bk_dtype_size(operand->dtype);
     }
 }
 

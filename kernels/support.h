@@ -60,6 +60,10 @@ void bk_move_axis(bk_program *program, int from, int to);
 /* In a transposition, loads run along one axis and stores along another. This cuts both into tiles,
  * if their lengths allow, so that neighbouring points use whole cache lines of each. */
 void bk_tile(bk_program *program, bk_operand *output);
+/* An axis whose length keeps a large transposition from being tiled, or -1. */
+int bk_untiled_axis(const bk_program *program);
+/* Leaves the program the whole tiles along that axis, and a copy of it the rest. */
+void bk_cut_edge(bk_program *program, bk_program *edge, bk_operand *edge_output, int axis);
 
 /* Whether the update is an addition, followed at most by what the store does anyway. */
 bool bk_only_adds(const bk_scatter *scatter);

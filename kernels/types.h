@@ -22,6 +22,7 @@ enum {
     BK_MAX_STEPS = 64,
     BK_MAX_OPERANDS = 12,
     BK_MAX_CHAIN = 6,
+    BK_SHORT_SEGMENT = 512,
     BK_NONE = 255, /* In place of a step's number. */
 };
 
@@ -136,6 +137,8 @@ typedef struct {
     void *output; /* Dense. */
     int64_t segments, segment_stride;
     const int64_t *begin, *end; /* NULL without segments. */
+    bool short_segments;        /* It is known that none is longer than BK_SHORT_SEGMENT. */
+    bool only_checks; /* The output may be left as it is. There are no segments, and op is of I. */
 } bk_reduce;
 
 /* Row r is at data[r] * stride, with the index bounded as a BK_INDEX step would. data is dense, and

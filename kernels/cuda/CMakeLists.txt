@@ -22,8 +22,8 @@ install(TARGETS bulkhead-compiler)
 
 # All but the tier policy. The runtime is static, and looks for the driver only when it is used.
 add_library(kernels-gpu OBJECT device.c memory.c programs.c tiers.c trace.c users.c
-                               accumulate.cu drill.cu interpreter.cu rows.cu scatter.cu selection.cu
-                               sort.cu)
+                               accumulate.cu buckets.cu drill.cu interpreter.cu order.cu rows.cu
+                               scatter.cu selection.cu sort.cu)
 target_link_libraries(kernels-gpu PUBLIC kernels-compiler kernels-support CUDA::cudart_static
                                          Threads::Threads)
 target_compile_features(kernels-gpu PRIVATE cuda_std_17)

@@ -54,8 +54,7 @@ GPU_INLINE void flush(const Sum &sum, uint64_t key, T total) {
     if constexpr (std::is_floating_point_v<T>)
         nothing &= signbit(total);
     if (!nothing)
-        add_to_target(
-            static_cast<T *>(sum.target) + sum.keys.lowest + int64_t(key) * sum.keys.stride, total);
+        add_to_target(static_cast<T *>(sum.target) + sum.keys.offset(key), total);
 }
 
 /* Calls add(key, value) for the block's rows. A warp that has only one key adds up its own. */

@@ -17,7 +17,8 @@ typedef struct {
 /* All that generated code depends on. The generator sees nothing else, so equal signatures can
  * share a kernel. It has no padding, and what does not apply is zero. */
 typedef struct {
-    uint8_t kind; /* BK_MAP, BK_REDUCE or BK_PACK */
+    uint16_t axes[BK_MAX_OPERANDS]; /* A bit for each axis along which the operand moves. */
+    uint8_t kind;                   /* BK_MAP, BK_REDUCE or BK_PACK */
     uint8_t rank, lanes, unroll;
     bool wide; /* Points are numbered in 64 bits. */
     uint8_t value, dtype;

@@ -57,13 +57,13 @@ static void write_step(FILE *out, const gpu_signature *signature, int s) {
     const name a = use(signature, step->a), b = use(signature, step->b);
     const char *lanes = step->varies ? "N" : "1";
     const char *dtype = dtype_names[step->dtype], *type = dtype_types[step->dtype];
-    const int o = step->operand;
+    const int o = step->operand, axes = signature->axes[o];
     if (step->kind == BK_LOAD && step->is_vector)
-        fprintf(
-            out,
-            "    Vector<%s, %s> r%d[U];\n"
-            "    GPU_EACH(u, U) r%d[u] = fetch<%s, %s>(operands[%d], p[u].in(operands[%d]), %s);\n",
-            type, lanes, s, s, type, lanes, o, o, a.text);
+        fprintf(out,
+                "    Loaded<%s, %s> r%d[U];\n"
+                "    GPU_EACH(u, U) r%d[u] = fetch<%s, %s>(operands[%d], p[u].in(operands[%d], "
+                "%d), %s);\n",
+                type, lanes, s, s, type, lanes, o, o, axes, a.text);
     fprintf(out,
             "    bk_%c v%d[U][%s];\n    GPU_EACH_LANE(%s) v%d[u][i] = ", class_names[step->type], s,
             lanes, lanes, s);
@@ -72,16 +72,16 @@ static void write_step(FILE *out, const gpu_signature *signature, int s) {
         fprintf(out, "steps[%d].constant.%c", s, class_names[step->type]);
         break;
     case BK_POSITION:
-        fprintf(out, "p[u].in(operands[%d], i)", o);
+        fprintf(out, "p[u].in(operands[%d], %d, i)", o, axes);
         break;
     case BK_LOAD:
         if (step->is_vector)
-            fprintf(out, "bk_decode_%s(r%d[u].lanes[i])", dtype, s);
+            fprintf(out, "bk_decode_%s(r%d[u][i])", dtype, s);
         else
-            fprintf(
-                out,
-                "bk_decode_%s(fetch<%s, 1>(operands[%d], p[u].in(operands[%d], i), %s).lanes[0])",
-                dtype, type, o, o, a.text);
+            fprintf(out,
+                    "bk_decode_%s(fetch<%s, 1>(operands[%d], p[u].in(operands[%d], %d, i), "
+                    "%s)[0])",
+                    dtype, type, o, o, axes, a.text);
         break;
     case BK_INDEX:
         fprintf(out, "index_step(steps[%d], %d, %d, %s, %s, out[u].bad_index)", s, step->bounds,
@@ -90,7 +90,7 @@ static void write_step(FILE *out, const gpu_signature *signature, int s) {
     case BK_SEARCH:
         fprintf(out,
                 "search_step(steps[%d], [&](int64_t at) {\n"
-                "      const auto key = bk_decode_%s(fetch<%s, 1>(operands[%d], at).lanes[0]);\n"
+                "      const auto key = bk_decode_%s(fetch<%s, 1>(operands[%d], at)[0]);\n"
                 "      return ",
                 s, dtype, type, o);
         open_call(out, step->op);
@@ -108,6 +108,20 @@ static void write_step(FILE *out, const gpu_signature *signature, int s) {
     fputs(";\n", out);
 }
 
+/* A fold across outputs reads a list, such as ids, a little at a time, and would have to wait for
+ * each part before it could ask for the rows. */
+static void write_prefetches(FILE *out, const gpu_signature *signature) {
+    const int axis = signature->rank - 2;
+    fprintf(out, "    auto ahead = p[0];\n    ahead.along[%d] = places[0].ahead;\n", axis);
+    for (int s = 0; s < signature->step_count; s++) {
+        const gpu_step *step = &signature->steps[s];
+        const int o = step->operand, axes = signature->axes[o];
+        if (step->kind == BK_LOAD && step->a == BK_NONE && axes >> axis == 1)
+            fprintf(out, "    prefetch<%s>(operands[%d], ahead.in(operands[%d], %d));\n",
+                    dtype_types[step->dtype], o, o, axes);
+    }
+}
+
 static void write_evaluate(FILE *out, const gpu_signature *signature) {
     fprintf(out,
             "  template <int U, int N>\n"
@@ -122,6 +136,8 @@ static void write_evaluate(FILE *out, const gpu_signature *signature) {
     if (signature->folds_one_axis)
         fprintf(out, "    GPU_EACH(u, U) p[u].along[%d] = places[u].steps;\n",
                 signature->rank - 1 - signature->across);
+    if (signature->folds_one_axis && signature->across)
+        write_prefetches(out, signature);
     for (int s = 0; s < signature->step_count; s++)
         write_step(out, signature, s);
     fprintf(out, "    GPU_EACH_LANE(N) out[u].values[i] = %s;\n",
@@ -144,22 +160,31 @@ static void write_store(FILE *out, const gpu_signature *signature) {
 }
 
 static void write_fold(FILE *out, const gpu_signature *signature) {
-    fprintf(out,
-            "  static constexpr int OUTPUTS = %d;\n"
-            "  static GPU_INLINE bool across(const gpu_job &) { return %d; }\n"
-            "  static GPU_INLINE int run(const gpu_job &) { return LANES / OUTPUTS; }\n"
-            "  static GPU_INLINE Value fold(const gpu_job &, Value a, Value b) {\n"
-            "    return bk_op_%s(a, b);\n"
-            "  }\n"
-            "  static GPU_INLINE void finish(const gpu_job &job, int64_t at, Value t0) {\n",
-            signature->across ? signature->lanes : 1, signature->across, op_names[signature->op]);
+    fprintf(
+        out,
+        "  static constexpr int OUTPUTS = %d;\n"
+        "  static GPU_INLINE bool across(const gpu_job &) { return %d; }\n"
+        "  static GPU_INLINE int run(const gpu_job &) { return LANES / OUTPUTS; }\n"
+        "  static GPU_INLINE Value fold(const gpu_job &, Value a, Value b) {\n"
+        "    return bk_op_%s(a, b);\n"
+        "  }\n"
+        "  static GPU_INLINE void finish(const gpu_job &job, int64_t at, const Value *totals) {\n"
+        "    Vector<%s, OUTPUTS> vector;\n"
+        "    GPU_EACH(i, OUTPUTS) {\n"
+        "      const Value t0 = totals[i];\n",
+        signature->across ? signature->lanes : 1, signature->across, op_names[signature->op],
+        dtype_types[signature->dtype]);
     for (int i = 0; i < signature->finish_count; i++) {
-        fprintf(out, "    const auto t%d = ", i + 1);
+        fprintf(out, "      const auto t%d = ", i + 1);
         open_call(out, signature->finish[i]);
         fprintf(out, "t%d, t%d);\n", i, i);
     }
-    fprintf(out, "    static_cast<%s *>(job.fold.task.output)[at] = bk_encode_%s(t%d);\n  }\n",
-            dtype_types[signature->dtype], dtype_names[signature->dtype], signature->finish_count);
+    fprintf(out,
+            "      vector.lanes[i] = bk_encode_%s(t%d);\n"
+            "    }\n"
+            "    put_anywhere(job.fold.task.output, at, vector);\n"
+            "  }\n",
+            dtype_names[signature->dtype], signature->finish_count);
 }
 
 char *gpu_generate(const gpu_signature *signature) {

@@ -78,8 +78,9 @@ struct Interpreted {
         return apply(job.fold.task.op, a, b);
     }
 
-    static GPU_INLINE void finish(const gpu_job &job, int64_t at, Value total) {
+    static GPU_INLINE void finish(const gpu_job &job, int64_t at, const Value *totals) {
         const bk_reduce &task = job.fold.task;
+        Value total = totals[0];
         for (int i = 0; i < task.finish.count; i++)
             total = apply(task.finish.ops[i], total, total);
         bk_store(task.dtype, task.output, at, total);

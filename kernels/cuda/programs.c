@@ -4,7 +4,6 @@
 enum {
     MOST_CHUNKS = 2048,
     LONG_SEGMENT = 4096, /* A shorter axis is left to whichever threads its segments fall to. */
-
 };
 
 typedef struct {
@@ -38,14 +37,23 @@ static bk_status launch_points(bk_device *device, kernel k, int64_t points, cons
                       job);
 }
 
-bk_status gpu_map(bk_device *device, const bk_map *map) {
-
-    gpu_job job = {.map = *map, .program = *map->program};
-    bk_tile(&job.program, &job.map.output);
+static bk_status launch_map(bk_device *device, gpu_job *job) {
+    bk_tile(&job->program, &job->map.output);
     kernel k;
     const bk_status status =
-        prepare(device, &(bk_task){.kind = BK_MAP, .map = job.map}, false, 0, &job, &k);
-    return status != BK_OK ? status : launch_points(device, k, job.points, &job);
+        prepare(device, &(bk_task){.kind = BK_MAP, .map = job->map}, false, 0, job, &k);
+    return status != BK_OK ? status : launch_points(device, k, job->points, job);
+}
+
+bk_status gpu_map(bk_device *device, const bk_map *map) {
+    gpu_job job = {.map = *map, .program = *map->program};
+    bk_status status = BK_OK;
+    for (int axis; status == BK_OK && (axis = bk_untiled_axis(&job.program)) >= 0;) {
+        gpu_job edge = job;
+        bk_cut_edge(&job.program, &edge.program, &edge.map.output, axis);
+        status = launch_map(device, &edge);
+    }
+    return status != BK_OK ? status : launch_map(device, &job);
 }
 
 bk_status gpu_pack(bk_device *device, const bk_pack *pack) {
@@ -56,6 +64,14 @@ bk_status gpu_pack(bk_device *device, const bk_pack *pack) {
     if (status == BK_OK)
         status = launch_points(device, k, job.selection.groups * 1024, &job);
     return status != BK_OK ? status : gpu_count_selection(device, &job.selection);
+}
+
+/* One launch, where a fold would take two: a pack that has no selection to write. */
+static bk_status check_indices(bk_device *device, const bk_program *program) {
+    gpu_job job = {.selection = {0}, .program = *program};
+    kernel k;
+    const bk_status status = prepare(device, &(bk_task){.kind = BK_PACK}, false, 0, &job, &k);
+    return status != BK_OK ? status : launch_points(device, k, job.points, &job);
 }
 
 /* How many threads share each of `units` folds of `turns` runs: as many as have work, but fewer if
@@ -75,7 +91,7 @@ static int choose_team_bits(const gpu_fold *fold, int64_t lanes, int64_t units, 
 /* The length of a chunk, or 0 if one pass will do. */
 static int64_t choose_chunk(const gpu_fold *fold, int64_t lanes, int64_t units) {
     if (fold->task.begin != NULL) /* About the root of the length: ends and chunks are both few. */
-        return fold->length > LONG_SEGMENT
+        return fold->length > LONG_SEGMENT && !fold->task.short_segments
                    ? bk_max(256, ((int64_t)1 << gpu_bit_length(fold->length) / 2) / 2)
                    : 0;
     const int bits = choose_team_bits(fold, lanes, GPU_FULL, fold->length / fold->run);
@@ -99,6 +115,8 @@ static bk_status launch_pass(bk_device *device, kernel k, gpu_job *job, int64_t 
 }
 
 bk_status gpu_reduce(bk_device *device, const bk_reduce *reduce) {
+    if (reduce->only_checks)
+        return check_indices(device, reduce->program);
     const int64_t *shape = reduce->program->shape;
     const int rank = reduce->program->rank;
     const bool ragged = reduce->begin != NULL, across = bk_reduce_across(reduce);

@@ -5,71 +5,20 @@
  * A long run would leave that thread working alone. If values may be combined, aligned chunks that
  * lie within one run are merged beforehand, in a tree, and the thread takes the largest it can.
  *
- * Bulk sums go to accumulate.cu, sorted only enough to sweep through a target that is not cached.
+ * Bulk work on single elements is sorted only in part: sums go to accumulate.cu, and stores to
+ * buckets.cu. Rows that order.cu finds in order are not sorted at all.
  */
 #include "kernels/cuda/scatter.cuh"
 
 namespace {
 
-constexpr int FAN_BITS = 4, FAN = 1 << FAN_BITS, MOST_LEVELS = 8;
+constexpr int FAN_BITS = 4, FAN = 1 << FAN_BITS;
 constexpr int LONG_RUN = 128; /* Shorter ones are exactly a serial loop, even for floats. */
 
 constexpr int LONGEST_STRETCH = 16 * GPU_BLOCK;
 constexpr int IN_FLIGHT = 4, ONE_PASS_BITS = 8;
 constexpr int64_t MANY_ROWS = 1 << 20; /* Worth a wait to learn that they are in order. */
 constexpr int64_t CACHED_BYTES = 32 << 20;
-
-struct Scatter {
-    bk_scatter task;
-    gpu_divisor width;
-    int size; /* Of a value. */
-    Keys rows;
-    /* Words of 64 bits if wide, or else 32. A payload is the row's number, or, to spare a random
-     * read, its only value. */
-    void *keys, *payloads;
-    bool wide, inline_values;
-    /* merged[l] has a row for each FAN^l rows, valid if they share a key. Level 0 is the values. */
-    int levels, level;
-    bk_cell *merged[MOST_LEVELS + 1];
-    uint32_t *disordered; /* Unless NULL, make_keys sets it if the keys need sorting. */
-    int stretch;          /* Elements for each block of fold_runs. */
-
-    GPU_INLINE uint64_t word(const void *words, int64_t i) const {
-        return wide ? static_cast<const uint64_t *>(words)[i]
-                    : static_cast<const uint32_t *>(words)[i];
-    }
-
-    GPU_INLINE void set_word(void *words, int64_t i, uint64_t value) const {
-        if (wide)
-            static_cast<uint64_t *>(words)[i] = value;
-        else
-            static_cast<uint32_t *>(words)[i] = uint32_t(value);
-    }
-
-    GPU_INLINE bool has_key(int64_t i, uint64_t key) const {
-        return i < task.target.rows && word(keys, i) == key;
-    }
-
-    /* Element w of the values of the ith sorted row. */
-    GPU_INLINE const void *value(int64_t i, int64_t w) const {
-        if (inline_values)
-            return static_cast<const char *>(payloads) + i * (wide ? 8 : 4);
-        return static_cast<const char *>(task.values) +
-               (int64_t(word(payloads, i)) * task.row_stride + w * task.column_stride) * size;
-    }
-
-    GPU_INLINE bk_cell load(int from_level, int64_t i, int64_t w) const {
-        return from_level == 0 ? bk_load(task.dtype, value(i, w), 0)
-                               : merged[from_level][i * width.value + w];
-    }
-
-    GPU_INLINE int64_t place(int64_t i, uint64_t key, int64_t w) const {
-        const bk_region &target = task.target;
-        const int64_t offset = rows.shift == 0 ? rows.lowest + int64_t(key) * rows.stride
-                                               : target.offsets[word(payloads, i)];
-        return offset + bk_locate(target.rank, target.shape, target.base.stride, w);
-    }
-};
 
 __device__ __noinline__ bk_cell apply_any(int op, bk_cell a, bk_cell b) {
     return bk_apply(op, a, b);
@@ -110,19 +59,6 @@ GPU_KERNEL(make_keys, Scatter s) {
         s.set_word(s.keys, at[u], keys[u]);
         s.set_word(s.payloads, at[u], payloads[u]);
     }
-    if (s.disordered == nullptr)
-        return;
-    uint64_t next[IN_FLIGHT];
-    bool descends = false;
-    GPU_EACH(u, IN_FLIGHT) {
-        at[u] = lesser(at[u] + 1, s.rows.rows - 1);
-    }
-    s.rows.read(at, next);
-    GPU_EACH(u, IN_FLIGHT) {
-        descends |= next[u] < keys[u];
-    }
-    if (__syncthreads_or(descends) && threadIdx.x == 0)
-        *s.disordered = 1;
 }
 
 GPU_KERNEL(store_last, Scatter s) {
@@ -236,60 +172,44 @@ bk_status launch(bk_device *device, void (*kernel)(Scatter), int64_t threads, co
                       bk_divide_up(threads, GPU_BLOCK), &s);
 }
 
-/* Also says whether the keys are known to ascend already. flag is a word of scratch. */
-bk_status list_keys(bk_device *device, Scatter s, uint32_t *flag, bool *ascending) {
-    const int64_t threads = bk_divide_up(s.rows.rows, IN_FLIGHT);
-    *ascending = false;
-    if (s.rows.rows < MANY_ROWS)
-        return launch(device, make_keys, threads, s);
-    s.disordered = flag;
-    uint32_t *seen = &device->page->disordered;
-    bk_status status =
-        gpu_check(device, cudaMemsetAsync(flag, 0, sizeof *flag, device->stream), "clear a flag");
-    if (status == BK_OK)
-        status = launch(device, make_keys, threads, s);
-    const bk_copy copy = {seen, flag, sizeof *flag};
-    if (status == BK_OK)
-        status = gpu_copy(device, &copy);
-    if (status == BK_OK)
-        status = gpu_drain(device);
-    *ascending = *seen == 0;
-    return status;
-}
-
 int64_t aligned(int64_t size) {
     return bk_divide_up(size, 256) * 256;
 }
 
-} // namespace
+/* Does the scatter from fully sorted keys. The tree goes in `cells`. */
+bk_status apply_runs(bk_device *device, Scatter s, bk_cell *cells) {
+    const int64_t rows = s.rows.rows, width = s.width.value;
+    if (s.task.update.count == 0)
+        return launch(device, store_last, rows * width, s);
+    for (s.level = 1; s.level <= s.levels; s.level++) {
+        const int64_t count = (rows >> s.level * FAN_BITS) * width;
+        s.merged[s.level] = cells;
+        cells += count;
+        const bk_status status = launch(device, merge_chunks, count, s);
+        if (status != BK_OK)
+            return status;
+    }
+    const int64_t each = bk_min(1 + rows * width / GPU_FULL, LONGEST_STRETCH / GPU_BLOCK);
+    s.stretch = int(each * GPU_BLOCK);
+    return launch(device, fold_runs, bk_divide_up(rows * width, each), s);
+}
 
-bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
-    const bk_region &target = scatter->target;
-    const int64_t rows = target.rows, width = bk_points(target.shape, 0, target.rank);
-    Scatter s = {*scatter, gpu_divisor_of(width), bk_dtype_size(scatter->dtype),
-                 keys_of(device, *scatter)};
+enum Method { RUNS, SUMS, BUCKETS };
 
-    s.wide = s.rows.missing > UINT32_MAX || rows > INT32_MAX;
-    s.inline_values = width == 1 && s.size <= (s.wide ? 8 : 4);
+bk_status sort_and_apply(bk_device *device, Scatter s, Method method, bool seems_ordered) {
+    const int64_t rows = s.rows.rows;
     const int high = gpu_bit_length(s.rows.missing | 1);
-
-    /* Sorting repays a sum only if its updates then share cache lines. */
-    const bool sums = gpu_accumulates(*scatter);
-    if (sums &&
-        (s.wide || s.rows.missing * s.size <= CACHED_BYTES || s.rows.missing / 32 > uint64_t(rows)))
-        return gpu_accumulate(device, *scatter, s.rows, nullptr, nullptr);
-    const bool sweeps = sums && s.inline_values;
-    const int low = sweeps ? high - ONE_PASS_BITS : 0;
-
+    const int low = method == SUMS ? high - ONE_PASS_BITS : method == BUCKETS ? BUCKET_BITS : 0;
     int64_t cells = 0;
-    if (!sweeps && scatter->update.count > 0 && scatter->combine != BK_SAME && rows > LONG_RUN)
+    if (method == RUNS && s.task.update.count > 0 && s.task.combine != BK_SAME && rows > LONG_RUN)
         while (s.levels < MOST_LEVELS && rows >> (s.levels + 1) * FAN_BITS > 0)
-            cells += (rows >> ++s.levels * FAN_BITS) * width;
+            cells += (rows >> ++s.levels * FAN_BITS) * s.width.value;
     void *keys[2] = {}, *payloads[2] = {}, *scratch = nullptr;
     size_t workspace = 0;
     const int64_t list = aligned(rows * (s.wide ? 8 : 4));
-    bk_status status =
-        gpu_sort(device, nullptr, &workspace, keys, payloads, rows, low, high, s.wide);
+    bk_status status = BK_OK;
+    if (low < high)
+        status = gpu_sort(device, nullptr, &workspace, keys, payloads, rows, low, high, s.wide);
     if (status == BK_OK) /* The tree takes the place of the sort's workspace. */
         status =
             bk_scratch(device, 4 * list + bk_max(workspace, cells * sizeof(bk_cell)), &scratch);
@@ -301,28 +221,55 @@ bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
         payloads[i] = next + list;
     }
 
-    s.keys = keys[0];
-    s.payloads = payloads[0];
-    bool ascending;
-    status = list_keys(device, s, static_cast<uint32_t *>(keys[1]), &ascending);
-    if (status == BK_OK && !ascending)
-        status = gpu_sort(device, next, &workspace, keys, payloads, rows, low, high, s.wide);
-    s.keys = keys[0];
-    s.payloads = payloads[0];
-    for (s.level = 1; status == BK_OK && s.level <= s.levels; s.level++) {
-        const int64_t count = (rows >> s.level * FAN_BITS) * width;
-        s.merged[s.level] = reinterpret_cast<bk_cell *>(next);
-        next += count * sizeof(bk_cell);
-        status = launch(device, merge_chunks, count, s);
+    /* If the guess is wrong, every element that was stored is stored again. */
+    const bool stores = s.task.update.count == 0 && s.width.value == 1;
+    bool ordered = false;
+    if (seems_ordered)
+        status = gpu_survey_order(device, s, stores ? STORING : EVERY_ROW, &ordered);
+    if (status == BK_OK && !(ordered && stores)) {
+        s.keys = keys[0];
+        s.payloads = payloads[0];
+        status = launch(device, make_keys, bk_divide_up(rows, IN_FLIGHT), s);
+        if (status == BK_OK && !ordered && low < high)
+            status = gpu_sort(device, next, &workspace, keys, payloads, rows, low, high, s.wide);
+        s.keys = keys[0];
+        s.payloads = payloads[0];
+        if (status == BK_OK)
+            status = method == SUMS ? gpu_accumulate(device, s.task, s.rows, s.keys, s.payloads)
+                     : method == BUCKETS ? gpu_store_buckets(device, s, keys[1])
+                                         : apply_runs(device, s, reinterpret_cast<bk_cell *>(next));
     }
-    const int64_t each = bk_min(1 + rows * width / GPU_FULL, LONGEST_STRETCH / GPU_BLOCK);
-    s.stretch = int(each * GPU_BLOCK);
-    if (status == BK_OK && sweeps)
-        status = gpu_accumulate(device, *scatter, s.rows, s.keys, s.payloads);
-    else if (status == BK_OK)
-        status = scatter->update.count == 0
-                     ? launch(device, store_last, rows * width, s)
-                     : launch(device, fold_runs, bk_divide_up(rows * width, each), s);
     bk_scratch_free(device, scratch);
     return status;
+}
+
+} // namespace
+
+bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
+    const bk_region &target = scatter->target;
+    const int64_t rows = target.rows, width = bk_points(target.shape, 0, target.rank);
+    Scatter s = {*scatter, gpu_divisor_of(width), bk_dtype_size(scatter->dtype),
+                 keys_of(device, *scatter)};
+    s.wide = s.rows.missing > UINT32_MAX || rows > INT32_MAX;
+    s.inline_values = width == 1 && s.size <= (s.wide ? 8 : 4);
+
+    /* A sweep through the target repays a partial sort only if rows then share cache lines. */
+    const bool sweeps = !s.wide && s.rows.missing / 32 <= uint64_t(rows);
+    const bool sums = gpu_accumulates(*scatter);
+    if (sums && (!sweeps || s.rows.missing * s.size <= CACHED_BYTES))
+        return gpu_accumulate(device, *scatter, s.rows, nullptr, nullptr);
+    bool seems_ordered = false;
+    if (rows >= MANY_ROWS) {
+        const bk_status status = gpu_survey_order(device, s, SAMPLE, &seems_ordered);
+        if (status != BK_OK)
+            return status;
+    }
+    if (sums && seems_ordered)
+        return gpu_accumulate(device, *scatter, s.rows, nullptr, nullptr);
+    const bool buckets = sweeps && rows >= MANY_ROWS && width == 1 && scatter->update.count == 0;
+    return sort_and_apply(device, s,
+                          sums && s.inline_values ? SUMS
+                          : buckets               ? BUCKETS
+                                                  : RUNS,
+                          seems_ordered);
 }

@@ -3,12 +3,13 @@
 #include <cub/block/block_scan.cuh>
 #include <cub/warp/warp_scan.cuh>
 
-#include "kernels/cuda/common.cuh"
 #include "kernels/cuda/gpu.h"
+#include "kernels/cuda/sizes.cuh"
 
 namespace {
 
-constexpr int GROUP = 1024, WARPS = GPU_BLOCK / 32, HEADER = 512, IN_FLIGHT = 4;
+constexpr int GROUP = 1024, CROWDED = GROUP / 8;
+constexpr int WARPS = GPU_BLOCK / 32, HEADER = 512, IN_FLIGHT = 4;
 
 /* A block counts a span. The last to finish adds up the spans. */
 GPU_KERNEL(count_bits, gpu_selection selection) {
@@ -16,11 +17,19 @@ GPU_KERNEL(count_bits, gpu_selection selection) {
     __shared__ Scan::TempStorage storage;
     const int64_t group = thread_number();
     int64_t count = 0, before, total;
-    if (group < selection.groups) {
-        GPU_EACH(i, GROUP / 128) {
-            const uint4 words = reinterpret_cast<const uint4 *>(selection.bits + group * 32)[i];
-            count += __popc(words.x) + __popc(words.y) + __popc(words.z) + __popc(words.w);
-        }
+    /* Eight threads read each of their eight groups together, so that the loads are coalesced. */
+    const int member = threadIdx.x % 8;
+    uint4 words[8];
+    GPU_EACH(i, 8) {
+        const int64_t which = lesser(group - member + i, selection.groups - 1);
+        words[i] = reinterpret_cast<const uint4 *>(selection.bits + which * 32)[member];
+    }
+    GPU_EACH(i, 8) {
+        int sum = __popc(words[i].x) + __popc(words[i].y) + __popc(words[i].z) + __popc(words[i].w);
+        for (int apart = 1; apart < 8; apart *= 2)
+            sum += __shfl_xor_sync(WHOLE_WARP, sum, apart);
+        if (i == member && group < selection.groups)
+            count = sum;
     }
     Scan(storage).ExclusiveSum(count, before, total);
     if (group < selection.groups)
@@ -54,6 +63,40 @@ struct Listing {
     gpu_signals *signals;
 };
 
+/* A crowded group touches nearly every sector anyway, so all of it is read. An expansion then also
+ * stores all of it, since stores to parts of sectors are slower. Each lane has one word of the
+ * group's bits, and `place` of them come before that word. */
+template <int MODE, class T>
+GPU_INLINE void move_crowded(T *to, const T *from, int from_stride, uint32_t word, int place) {
+    constexpr int WORDS = sizeof(T) > 4 ? IN_FLIGHT : 4 * IN_FLIGHT;
+    const int lane = threadIdx.x % 32;
+    const auto rank = [&](int w) { /* Of this lane's point in word w, or -1 if it is not set. */
+                                   const uint32_t bits = __shfl_sync(WHOLE_WARP, word, w);
+                                   const int before = __shfl_sync(WHOLE_WARP, place, w) +
+                                                      __popc(bits & ((1u << lane) - 1));
+                                   return bits >> lane & 1 ? before : -1;
+    };
+#pragma unroll 1
+    for (int first = 0; first < 32; first += WORDS) {
+        T moving[WORDS];
+        GPU_EACH(u, WORDS) {
+            const int point = (first + u) * 32 + lane;
+            if constexpr (MODE == bk_unpack::BK_COMPRESS) {
+                moving[u] = from[point];
+            } else {
+                const int i = rank(first + u);
+                moving[u] = *(i >= 0 ? &from[i * from_stride] : &to[point]);
+            }
+        }
+        GPU_EACH(u, WORDS) {
+            const int i =
+                MODE == bk_unpack::BK_COMPRESS ? rank(first + u) : (first + u) * 32 + lane;
+            if (i >= 0)
+                to[i] = moving[u];
+        }
+    }
+}
+
 /* The list is gathered in shared memory first, so that the moves are coalesced. */
 template <int MODE, class T>
 GPU_KERNEL(unpack_group, Listing listing) {
@@ -70,16 +113,28 @@ GPU_KERNEL(unpack_group, Listing listing) {
     const int64_t before = selection.before_span[group / GPU_BLOCK] + selection.before_group[group];
     int place, count;
     Scan(storage[warp]).ExclusiveSum(__popc(word), place, count);
+    const T *from = static_cast<const T *>(listing.task.from);
+    T *to = static_cast<T *>(listing.task.to);
+    if (count == 0)
+        return;
+    if (MODE != bk_unpack::BK_POSITIONS && count >= CROWDED &&
+        (group + 1) * GROUP <= listing.task.points) {
+        const int stride = listing.task.from_stride;
+        if constexpr (MODE == bk_unpack::BK_COMPRESS)
+            move_crowded<MODE>(to + before, from + group * GROUP, 1, word, place);
+        else
+            move_crowded<MODE>(to + group * GROUP, from + before * stride, stride, word, place);
+        return;
+    }
     for (; word != 0; word &= word - 1)
         lists[warp][place++] = lane * 32 + __ffs(word) - 1;
     __syncwarp();
 
-    const T *from = static_cast<const T *>(listing.task.from);
-    T *to = static_cast<T *>(listing.task.to);
-    for (int start = lane; start < count; start += IN_FLIGHT * 32) {
+    /* Starting early aligns the warp's accesses to the packed side. */
+    for (int start = lane - int(before % 32); start < count; start += IN_FLIGHT * 32) {
         T moving[IN_FLIGHT];
         GPU_EACH(u, IN_FLIGHT) {
-            const int i = lesser(start + u * 32, count - 1);
+            const int i = lesser<unsigned>(start + u * 32, count - 1);
             if constexpr (MODE == bk_unpack::BK_POSITIONS)
                 moving[u] = group * GROUP + lists[warp][i];
             else if constexpr (MODE == bk_unpack::BK_COMPRESS)
@@ -89,7 +144,7 @@ GPU_KERNEL(unpack_group, Listing listing) {
         }
         GPU_EACH(u, IN_FLIGHT) {
             const int i = start + u * 32;
-            if (i < count)
+            if (i >= 0 && i < count)
                 to[MODE == bk_unpack::BK_EXPAND ? group * GROUP + lists[warp][i] : before + i] =
                     moving[u];
         }
@@ -97,12 +152,8 @@ GPU_KERNEL(unpack_group, Listing listing) {
 }
 
 template <int MODE>
-auto mover(int size) {
-    return size == 1   ? unpack_group<MODE, uint8_t>
-           : size == 2 ? unpack_group<MODE, uint16_t>
-           : size == 4 ? unpack_group<MODE, uint32_t>
-           : size == 8 ? unpack_group<MODE, uint64_t>
-                       : unpack_group<MODE, bk_Z>;
+const void *mover(int size) {
+    return kernel_for_size(size, [](auto t) { return unpack_group<MODE, decltype(t)>; });
 }
 
 } // namespace
@@ -127,10 +178,11 @@ bk_status gpu_count_selection(bk_device *device, const gpu_selection *selection)
 bk_status gpu_unpack(bk_device *device, const bk_unpack *unpack) {
     const Listing listing = {gpu_selection_at(unpack->selection, unpack->points), *unpack,
                              &device->page->signals};
-    const auto kernel =
-        unpack->mode == bk_unpack::BK_POSITIONS  ? unpack_group<bk_unpack::BK_POSITIONS, int64_t>
-        : unpack->mode == bk_unpack::BK_COMPRESS ? mover<bk_unpack::BK_COMPRESS>(unpack->size)
-                                                 : mover<bk_unpack::BK_EXPAND>(unpack->size);
-    return gpu_launch(device, reinterpret_cast<const void *>(kernel),
-                      bk_divide_up(listing.selection.groups, WARPS), &listing);
+    const void *kernel =
+        reinterpret_cast<const void *>(unpack_group<bk_unpack::BK_POSITIONS, int64_t>);
+    if (unpack->mode == bk_unpack::BK_COMPRESS)
+        kernel = mover<bk_unpack::BK_COMPRESS>(unpack->size);
+    else if (unpack->mode == bk_unpack::BK_EXPAND)
+        kernel = mover<bk_unpack::BK_EXPAND>(unpack->size);
+    return gpu_launch(device, kernel, bk_divide_up(listing.selection.groups, WARPS), &listing);
 }

@@ -107,6 +107,9 @@ void gpu_sign(const bk_task *task, const bk_program *program, bool across, gpu_s
         out->finish_count = task->reduce.finish.count;
         memcpy(out->finish, task->reduce.finish.ops, out->finish_count);
     }
+    for (int i = 0; i < program->operand_count; i++)
+        for (int axis = 0; axis < program->rank; axis++)
+            out->axes[i] |= (program->operands[i].stride[axis] != 0) << axis;
     for (int s = 0; s < program->step_count; s++)
         out->steps[s] = sign_step(&w, s, lanes);
 }

@@ -30,10 +30,11 @@ struct Result {
 };
 
 /* A point's number in C order. In a reduction it is also so many steps along the fold from the
- * point numbered `origin`, which spares the divisions if the fold is one axis. */
+ * point numbered `origin`, which spares the divisions if the fold is one axis. The thread will soon
+ * be `ahead` steps along, which is still within the fold. */
 template <class Index>
 struct Place {
-    Index number, origin, steps;
+    Index number, origin, steps, ahead;
 };
 
 /* Coordinates. Only the interpreter has a rank below RANK. */
@@ -51,10 +52,12 @@ struct Point {
         along[0] = point;
     }
 
-    GPU_INLINE int64_t in(const bk_operand &operand, int lane = 0) const {
+    /* The operand's strides are zero but for the axes that have a bit in `axes`. */
+    GPU_INLINE int64_t in(const bk_operand &operand, unsigned axes = ~0u, int lane = 0) const {
         int64_t at = lane * operand.stride[rank - 1];
         for (int axis = 0; axis < rank; axis++)
-            at += int64_t(along[axis]) * operand.stride[axis];
+            if (axes >> axis & 1)
+                at += int64_t(along[axis]) * operand.stride[axis];
         return at;
     }
 };
@@ -63,6 +66,21 @@ struct Point {
 template <class T, int N>
 struct alignas(N == 1 ? alignof(T) : N * sizeof(T)) Vector {
     T lanes[N];
+};
+
+/* The same, as loaded. Bytes stay in words, or the compiler spends several instructions on each. */
+template <class T, int N, bool IN_WORDS = sizeof(T) == 1 && N >= 4>
+struct Loaded : Vector<T, N> {
+    GPU_INLINE T operator[](int lane) const {
+        return this->lanes[lane];
+    }
+};
+
+template <class T, int N>
+struct Loaded<T, N, true> : Vector<uint32_t, N / 4> {
+    GPU_INLINE T operator[](int lane) const {
+        return T(this->lanes[lane / 4] >> lane % 4 * 8);
+    }
 };
 
 template <class A, class B>
@@ -75,17 +93,33 @@ GPU_INLINE int64_t moved(int64_t at, int64_t offset) {
 }
 
 template <class T, int N>
-GPU_INLINE Vector<T, N> fetch(const bk_operand &operand, int64_t at, int64_t offset = 0) {
-    Vector<T, N> vector = {};
+GPU_INLINE Loaded<T, N> fetch(const bk_operand &operand, int64_t at, int64_t offset = 0) {
+    Loaded<T, N> vector = {};
     if (offset != BK_MISSING)
-        vector = *reinterpret_cast<const Vector<T, N> *>(static_cast<const T *>(operand.data) +
+        vector = *reinterpret_cast<const Loaded<T, N> *>(static_cast<const T *>(operand.data) +
                                                          (at + offset));
     return vector;
+}
+
+template <class T>
+GPU_INLINE void prefetch(const bk_operand &operand, int64_t at) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const T *>(operand.data) + at));
 }
 
 template <class T, int N>
 GPU_INLINE void put(void *data, int64_t at, const Vector<T, N> &vector) {
     *reinterpret_cast<Vector<T, N> *>(static_cast<T *>(data) + at) = vector;
+}
+
+template <class T, int N>
+GPU_INLINE void put_anywhere(void *data, int64_t at, const Vector<T, N> &vector) {
+    if (uint64_t(data) % alignof(Vector<T, N>) == 0) {
+        put(data, at, vector);
+        return;
+    }
+    GPU_EACH(lane, N) {
+        static_cast<T *>(data)[at + lane] = vector.lanes[lane];
+    }
 }
 
 GPU_INLINE int64_t index_step(const bk_step &step, int bounds, bool is_unsigned, int64_t index,
@@ -172,14 +206,15 @@ GPU_INLINE bool is_set(bk_cell value) {
     return value.I != 0;
 }
 
-/* Writes every word of a selection's bits, including those past the last point. */
+/* Writes every word of a selection's bits, including those past the last point. With no selection,
+ * all that comes of it is the checks. */
 template <class P>
 GPU_INLINE void run_pack(const gpu_job &job) {
     using Index = typename P::Index;
     constexpr int SHARERS = 32 / P::LANES; /* Threads that make one word. */
     const Index groups = Index(job.points) / P::LANES;
     pulse_for_block(job.signals);
-    if (group_number<P>(0) == 0)
+    if (group_number<P>(0) == 0 && job.selection.groups > 0)
         *job.selection.spans_counted = 0;
     Batch<P> results;
     evaluate_groups<P>(job, groups, results);
@@ -208,6 +243,9 @@ GPU_INLINE void run_pack(const gpu_job &job) {
             bits[u] |= group_number<P>(u) == groups ? rest : 0;
         }
     }
+    report(job, bad_index);
+    if (job.selection.groups == 0)
+        return;
     GPU_EACH(u, P::UNROLL) {
         uint32_t word = bits[u] << threadIdx.x % SHARERS * P::LANES;
         if constexpr (P::LANES == 1)
@@ -219,7 +257,6 @@ GPU_INLINE void run_pack(const gpu_job &job) {
         if (threadIdx.x % SHARERS == 0 && place < Index(job.selection.groups) * 32)
             job.selection.bits[place] = word;
     }
-    report(job, bad_index);
 }
 
 /* The chunks that lie wholly in a range. The axis's last chunk may be short. */
@@ -269,7 +306,8 @@ struct Folder {
                 Place<Index> places[P::UNROLL];
                 GPU_EACH(u, P::UNROLL) {
                     const Index steps = (i + u * step < whole ? i + u * step : i) + within;
-                    places[u] = {origin + steps * width, origin, steps};
+                    places[u] = {origin + steps * width, origin, steps,
+                                 lesser(i + (2 * P::UNROLL - 1) * step, whole - 1)};
                 }
                 Batch<P> results;
                 P::evaluate(job, places, results);
@@ -389,13 +427,12 @@ struct Folder {
         if (wanted)
             fold_result(result);
         merge(P::across(job) ? slots : 1);
-        if (wanted && member == 0) {
+        if (wanted && member == 0 && fold.first_pass) {
             GPU_EACH(lane, OUTPUTS) {
-                if (fold.first_pass)
-                    *reinterpret_cast<Value *>(&fold.totals[result + lane]) = totals[lane];
-                else
-                    P::finish(job, result + lane, totals[lane]);
+                *reinterpret_cast<Value *>(&fold.totals[result + lane]) = totals[lane];
             }
+        } else if (wanted && member == 0) {
+            P::finish(job, result, totals);
         }
         report(job, bad_index);
     }

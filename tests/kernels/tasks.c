@@ -150,9 +150,11 @@ static void test_maps(void **state) {
 
 static void test_transpositions(void **state) {
     (void)state;
-    for (seed = 0; seed < 12; seed++) {
+    for (seed = 0; seed < 16; seed++) {
         start_trial(seed);
-        const int64_t rows = PICK(32, 96, 100), columns = PICK(32, 64, 160, 70);
+        const bool large = seed < 4; /* With an edge on neither side, either or both. */
+        const int64_t rows = large ? 768 + seed % 2 : PICK(32, 96, 100);
+        const int64_t columns = large ? 704 + seed / 2 * 31 : PICK(32, 64, 160, 70);
         const bk_dtype dtype = PICK(BK_UINT8, BK_UINT32, BK_UINT64);
         bk_program program = {.rank = 3, .shape = {2, rows, columns}};
         const int64_t plane = rows * columns;
@@ -203,6 +205,9 @@ static void random_segments(bk_reduce *reduce) {
                                             : below(2 * length / count + 2);
         end[s] = at = begin[s] + bk_min(room, wanted);
     }
+    reduce->short_segments = one_in(2);
+    for (int64_t s = 0; s < count; s++)
+        reduce->short_segments &= end[s] - begin[s] <= BK_SHORT_SEGMENT;
     reduce->segments = count;
     reduce->segment_stride = bk_points(shape, axis + 1, reduce->kept);
     reduce->begin = begin;
@@ -251,6 +256,21 @@ static void test_reductions(void **state) {
         task.reduce.output =
             random_elements(how.dtype, bk_points(program.shape, 0, task.reduce.kept));
         check(task, how);
+    }
+}
+
+static void test_checks_alone(void **state) {
+    EACH_TRIAL {
+        bk_program program = random_program();
+        convert_value(&program, BK_CLASS_I);
+        const bk_task task = {.kind = BK_REDUCE,
+                              .reduce = {&program, .op = BK_MIN_I, .dtype = BK_INT64,
+                                         .output = random_elements(BK_INT64, 1),
+                                         .only_checks = true}};
+        copy(remote, arena, arena_used);
+        run(moved_task(task));
+        if (finish() != run_reference(&task))
+            fail_msg("seed %" PRId64 ": wrong about whether an index was bad", seed);
     }
 }
 
@@ -377,6 +397,52 @@ static void test_bulk_sums(void **state) {
     }
 }
 
+enum { UNIFORM, SKEWED, ASCENDING, NEARLY_ASCENDING, ORDER_COUNT };
+
+static void arrange_ids(int64_t *ids, int64_t rows, int64_t length, int order) {
+    fill_indices(BK_INT64, ids, rows, length);
+    for (int64_t i = 0; order != UNIFORM && i < rows; i++)
+        ids[i] = order == SKEWED ? below(length) >> below(24) : i * length / rows;
+    if (order == NEARLY_ASCENDING) /* A sample is unlikely to show it. */
+        ids[rows - 1 - below(4000)] = ids[rows / 2];
+}
+
+/* Enough rows for their order to be looked at, and to be sorted only in part. */
+static void test_bulk_orders(void **state) {
+    static const struct {
+        bk_dtype dtype;
+        int64_t length;
+        bk_op op;
+    } kinds[] = {
+        {BK_UINT32, 1 << 22, BK_SAME}, {BK_UINT8, 5000, BK_SAME},     {BK_UINT64, 300001, BK_SAME},
+        {BK_UINT8, 40000000, BK_SAME}, {BK_INT32, 9000000, BK_ADD_I}, {BK_INT16, 300001, BK_MAX_I},
+    };
+    (void)state;
+    for (seed = first_seed; seed < first_seed + COUNT(kinds) * ORDER_COUNT; seed++) {
+        start_trial(seed);
+        const int kind = (int)(seed / ORDER_COUNT % COUNT(kinds));
+        const int64_t length = kinds[kind].length, rows = (1 << 20) + below(20000);
+        const bk_dtype dtype = kinds[kind].dtype;
+        const bk_op op = kinds[kind].op;
+        int64_t *ids = random_elements(BK_INT64, rows), stride = PICK(1, 1, -1);
+        arrange_ids(ids, rows, length, (int)(seed % ORDER_COUNT));
+        const void *values = random_elements(dtype, rows);
+        const comparison how = {dtype, arena_used, 0, false};
+        char *target = random_elements(dtype, length);
+        target += stride < 0 ? (length - 1) * bk_dtype_size(dtype) : 0;
+        check(
+            (bk_task){.kind = BK_SCATTER,
+                      .scatter = {.target = {{target, dtype, {0}}, .rows = rows},
+                                  .values = values,
+                                  .dtype = dtype,
+                                  .row_stride = 1,
+                                  .update = {op != BK_SAME, {op}},
+                                  .combine = op,
+                                  .ids = {ids, BK_INT64, PICK(BK_RAISE, BK_SKIP), length, stride}}},
+            how);
+    }
+}
+
 static void check_unpack(const void *selection, int64_t points, const int64_t *list,
                          int64_t count) {
     bk_unpack task = {selection, points, below(3), .from_stride = !one_in(3)};
@@ -438,10 +504,11 @@ int main(int argc, char **argv) {
     if (argc > 3)
         cmocka_set_test_filter(argv[3]);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_every_op),  cmocka_unit_test(test_maps),
-        cmocka_unit_test(test_rows),      cmocka_unit_test(test_reductions),
-        cmocka_unit_test(test_scatters),  cmocka_unit_test(test_selections),
-        cmocka_unit_test(test_bulk_sums), cmocka_unit_test(test_transpositions),
+        cmocka_unit_test(test_every_op),    cmocka_unit_test(test_maps),
+        cmocka_unit_test(test_rows),        cmocka_unit_test(test_reductions),
+        cmocka_unit_test(test_scatters),    cmocka_unit_test(test_selections),
+        cmocka_unit_test(test_bulk_sums),   cmocka_unit_test(test_transpositions),
+        cmocka_unit_test(test_bulk_orders), cmocka_unit_test(test_checks_alone),
     };
     return cmocka_run_group_tests(tests, set_up, close_device);
 }

@@ -91,6 +91,13 @@ static void time_lookups(void) {
     munmap(host, size);
 }
 
+static bk_task float_sum_task(bk_program *program) {
+    bk_task task = sum_task(program, 2, out);
+    task.reduce.finish = (bk_chain){1, {BK_D_TO_F}};
+    task.reduce.dtype = BK_FLOAT32;
+    return task;
+}
+
 static void time_gathers(void) {
     const bk_operand list = {ids, BK_INT64, {1}};
     fill_random(ids, BK_INT64, n / 4, n);
@@ -98,8 +105,9 @@ static void time_gathers(void) {
     report("x[i], n/4", map_task(&p, (bk_operand){y, BK_FLOAT32, {1}}));
 
     p.value = --p.step_count - 1;
-    bk_task check = {.kind = BK_REDUCE,
-                     .reduce = {&p, .op = BK_MIN_I, .dtype = BK_INT64, .output = out}};
+    bk_task check = {
+        .kind = BK_REDUCE,
+        .reduce = {&p, .op = BK_MIN_I, .dtype = BK_INT64, .output = out, .only_checks = true}};
     report("checking i", check);
 
     const int64_t rows = n / ROW, bags = rows / BAG;
@@ -114,11 +122,11 @@ static void time_gathers(void) {
 
     p = gather((bk_program){.rank = 3, .shape = {bags, ROW, BAG}},
                (bk_operand){ids, BK_INT64, {BAG, 0, 1}}, ROW, 1);
-    report("bags", sum_task(&p, 2, out));
+    report("bags", float_sum_task(&p));
 
     p = gather((bk_program){.rank = 3, .shape = {bags, ROW, rows}},
                (bk_operand){ids, BK_INT64, {0, 0, 1}}, ROW, 1);
-    bk_task task = sum_task(&p, 2, out);
+    bk_task task = float_sum_task(&p);
     int64_t *edges = calloc(bags + 1, 8);
     task.reduce.segments = bags;
     task.reduce.segment_stride = ROW;
@@ -128,6 +136,7 @@ static void time_gathers(void) {
         for (int64_t i = 1; i <= bags; i++)
             edges[i] = skewed ? rows - bags + i : i * BAG - i * i % 31;
         copy(ids + rows, edges, (bags + 1) * 8);
+        task.reduce.short_segments = !skewed;
         report(skewed ? "ragged bags, one huge" : "ragged bags", task);
     }
     free(edges);
