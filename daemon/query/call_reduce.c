@@ -5,6 +5,8 @@
 #include "daemon/query/index.h"
 #include "daemon/query/state.h"
 
+enum { LONG_AXIS = 8 * BK_SHORT_SEGMENT };
+
 /* An array with the axes to fold moved to the end. */
 typedef struct {
     bq_node *array;
@@ -159,7 +161,16 @@ static bq_value sum_segments(bq_state *s, bq_node *array, bq_segments segments, 
     for (int d = 0; d < rank; d++)
         axis[d] = d == along ? rank : d;
     bq_node *addends = bq_move_axes(s, terms(s, array, dtype), &shape, axis);
-    bq_settle(s);
+    /* Sharing out long segments takes launches, so it pays to ask if there are likely to be none.
+     */
+    const int64_t length = array->shape.dims[along];
+    if (length > LONG_AXIS && length / (BK_SHORT_SEGMENT / 4) < shape.dims[along]) {
+        bq_node *lengths =
+            bq_apply(s, BK_SUB_I, bq_clone(s, segments.ends), bq_clone(s, segments.begins));
+        segments.all_short = bq_settle_and_ask(s, lengths, BK_SHORT_SEGMENT + 1);
+    } else {
+        bq_settle(s);
+    }
     return bq_array_value(bq_fold(s, addends, rank, addition(dtype), dtype, &segments));
 }
 
@@ -209,11 +220,15 @@ bq_value bq_call_segment_sum(bq_state *s, const bq_value *args, int unused) {
         bq_fail(s, BQ_VALUE_ERROR,
                 "segment_sum needs an array with an axis, and 1-d offsets, one more than the bags");
     const int64_t length = array->shape.dims[0], bags = offsets->shape.dims[0] - 1;
-    bq_expect_within(s, offsets, length + (length < INT64_MAX), complaint);
+    if (bags == 0)
+        bq_expect_within(s, offsets, length + (length < INT64_MAX), complaint);
     offsets = dense_int64(s, offsets);
     bq_node *begins = bq_slice_axis(s, offsets, 0, 0, bags),
             *ends = bq_slice_axis(s, offsets, 0, 1, bags);
-    bq_expect_within(s, bq_apply(s, BK_LT_I, ends, begins), 1, complaint);
+    /* As unsigned, a negative offset is beyond any other. */
+    bq_node *wrong = bq_apply(s, BK_OR_I, bq_apply(s, BK_LT_U, ends, begins),
+                              bq_apply(s, BK_LT_U, bq_int64(s, length), ends));
+    bq_expect_within(s, wrong, 1, complaint);
     return sum_segments(s, array, (bq_segments){0, begins, ends, false},
                         sum_dtype(s, array, &(bq_value){0}));
 }

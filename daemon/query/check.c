@@ -102,19 +102,40 @@ void bq_synchronize(bq_state *s) {
         diagnose(s);
 }
 
+int64_t bq_unchecked_size(const bq_state *s) {
+    __int128 size = 0;
+    for (const bq_check *check = s->checks; check != NULL; check = check->next)
+        if (!check->performed)
+            size += (__int128)bq_size(&check->index->shape) * bk_dtype_size(check->index->dtype);
+    return size < INT64_MAX ? (int64_t)size : INT64_MAX;
+}
+
 void bq_start_checks(bq_state *s) {
+    bq_release_fold(s); /* It may perform some. */
     for (bq_check *check = s->checks; check != NULL; check = check->next) {
         if (!check->performed)
-            bq_fold_all(s, bounded(s, check), BK_MIN_I);
+            bq_visit(s, bounded(s, check));
         check->performed = true;
     }
 }
 
 void bq_settle(bq_state *s) {
     s->waited |= s->undecided;
+    bq_start_checks(s);
     if (s->checks == NULL)
         return;
-    bq_start_checks(s);
     bq_synchronize(s);
     s->checks = NULL;
+}
+
+bool bq_settle_and_ask(bq_state *s, bq_node *integers, int64_t length) {
+    bq_start_checks(s);
+    bq_visit(s, bq_index_step(s, NULL, integers, BK_STRICT, length, 1));
+    const bool within = s->engine != NULL && !bq_wait(s);
+    if (within)
+        s->checks = NULL;
+    for (bq_check *check = s->checks; check != NULL; check = check->next)
+        check->performed = false; /* The flag does not say who raised it. */
+    bq_settle(s);
+    return within;
 }

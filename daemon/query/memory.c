@@ -100,6 +100,8 @@ void bq_free_scratch(bq_state *s, bool all) {
 void *bq_address(bq_state *s, bq_block *block, bk_dtype dtype, int64_t origin) {
     if (s->engine == NULL || block->size == 0)
         return NULL;
+    if (s->held_fold != NULL && s->held_fold->outcome->block == block)
+        bq_release_fold(s);
     block->addressed = true;
     if (block->selection != NULL) {
         take_scratch(s, block);

@@ -82,7 +82,10 @@ static bq_node *copy_for(bq_state *s, const bq_slot *slot, bq_node *node) {
     if (!is_stored(slot))
         return bq_scratch_copy(s, node);
     bq_node *copy = bq_new_array(s, node->dtype, &node->shape);
-    bq_store(s, copy, NULL, node);
+    if (bq_can_redirect(s, copy, node))
+        bq_run_fold(s, bq_take_fold(s), copy);
+    else
+        bq_store(s, copy, NULL, node);
     return copy;
 }
 
@@ -102,7 +105,8 @@ static bq_value keep(bq_state *s, const bq_slot *slot, bq_value value, int *room
         bq_fail(s, BQ_LIMIT_ERROR, "a name may hold at most %d values", BQ_MAX_RESULTS);
     if (is_stored(slot) || value.kind >= BQ_IS_LIST) {
         bq_node *node = bq_to_array(s, &value);
-        bq_node *whole = is_whole_block(node) ? node : copy_for(s, slot, node);
+        const bool redirects = is_stored(slot) && bq_can_redirect(s, node, node);
+        bq_node *whole = is_whole_block(node) && !redirects ? node : copy_for(s, slot, node);
         whole = bq_dense(s, whole->block, node->dtype, &node->shape);
         whole->is_scalar = node->is_scalar && !is_stored(slot);
         return bq_array_value(whole);

@@ -42,6 +42,23 @@ struct bq_check {
     bq_check *next;
 };
 
+/* Dense bounds on the last axis of a fold, for each place on another. */
+typedef struct {
+    int axis;
+    const bq_node *begins, *ends;
+    bool from_first; /* None is empty, and a sum starts from its first term and not from +0. */
+    bool all_short;  /* As bk_reduce's short_segments. */
+} bq_segments;
+
+typedef struct {
+    const bq_node *terms, *outcome;
+    int kept;
+    bk_op op;
+    bq_segments segments; /* Zeros if it has none. */
+    int64_t points;       /* That it visits. */
+    bool only_checks;
+} bq_folding;
+
 /* What one or more names hold. */
 typedef struct {
     bq_variable *variable; /* NULL for a local name. */
@@ -65,6 +82,7 @@ struct bq_state {
     bq_block *scratch;
     int64_t scratch_size;
     bq_check *checks, *last_check;
+    bq_folding *held_fold;
     bool running;   /* A task has been started since the last wait. */
     bool waited;    /* Without an engine: one would have been waited for by now. */
     bool needs_run; /* Without an engine: there was work for one. */
@@ -110,6 +128,8 @@ void bq_require(bq_state *s, bq_status status); /* For what the engine returns. 
 _Noreturn void bq_defer(bq_state *s);           /* Only a worker can go on. */
 void bq_run(bq_state *s, const bk_task *task);
 bool bq_wait(bq_state *s); /* Returns whether a task met a bad index. */
+/* Notes a task over this space, and returns whether there is a program to build for it. */
+bool bq_count_work(bq_state *s, const bq_shape *shape);
 /* Stores value, broadcast, in a view, moved at each point by offsets unless that is NULL. */
 void bq_store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *value);
 void bq_emit(bq_state *s, bq_node *value, bool alone); /* As the next array of the result. */
@@ -117,17 +137,21 @@ bq_node *bq_scratch_copy(bq_state *s, bq_node *node);
 /* Computes a tree, and turns it into a view of the outcome for everyone who holds it. */
 bq_node *bq_materialize(bq_state *s, bq_node *node);
 bq_node *bq_in_memory(bq_state *s, bq_node *node); /* A view that broadcasts to the same. */
-/* Dense bounds on the last axis of a fold, for each place on another. */
-typedef struct {
-    int axis;
-    const bq_node *begins, *ends;
-    bool from_first; /* None is empty, and a sum starts from its first term and not from +0. */
-} bq_segments;
+bq_node *bq_flatnonzero(bq_state *s, bq_node *mask);
+
+/* fold.c */
+
 /* Folds the axes from `kept` on with an op of the node's class. segments may be NULL. */
 bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype,
                  const bq_segments *segments);
 bq_node *bq_fold_all(bq_state *s, bq_node *node, bk_op op);
-bq_node *bq_flatnonzero(bq_state *s, bq_node *mask);
+void bq_visit(bq_state *s, bq_node *offsets); /* Evaluates them, only for their checks. */
+void bq_release_fold(bq_state *s);            /* Starts the held fold, if there is one. */
+/* Whether value is all of the held fold's outcome, and that fold could fill the view instead. If it
+ * is then taken, value must not be used again. */
+bool bq_can_redirect(const bq_state *s, const bq_node *view, const bq_node *value);
+bq_folding *bq_take_fold(bq_state *s);
+void bq_run_fold(bq_state *s, const bq_folding *fold, const bq_node *destination);
 
 /* check.c */
 
@@ -136,10 +160,14 @@ bq_node *bq_flatnonzero(bq_state *s, bq_node *mask);
 bq_check *bq_expect(bq_state *s, bq_check check);
 /* A ValueError unless every integer lies in [0, length). */
 void bq_expect_within(bq_state *s, bq_node *integers, int64_t length, const char *complaint);
-void bq_start_checks(bq_state *s); /* Those that no task has performed. */
+void bq_start_checks(bq_state *s);            /* Those that no task has performed. */
+int64_t bq_unchecked_size(const bq_state *s); /* The bytes of index that those would read. */
 /* Completes the pending checks, and fails on the first bad index in the order of evaluation. */
 void bq_settle(bq_state *s);
-/* Waits for all tasks, and does the same if one met a bad index. */
+/* Settles, and learns in the same wait whether all these integers lie in [0, length). Without an
+ * engine the answer is no. */
+bool bq_settle_and_ask(bq_state *s, bq_node *integers, int64_t length);
+/* Waits for all tasks, and diagnoses as bq_settle does if one met a bad index. */
 void bq_synchronize(bq_state *s);
 
 /* names.c */

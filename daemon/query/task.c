@@ -1,10 +1,13 @@
 /* Gives trees to the engine as tasks. Nothing is started for an empty array. */
 #include <inttypes.h>
 
-#include "daemon/query/dtype.h"
 #include "daemon/query/state.h"
 #include "kernels/rows.h"
 #include "kernels/scalar.h"
+
+/* Bytes. A result may lie across the bus, where a fold's scattered stores are slower than a copy.
+ */
+enum { SMALL_RESULT = 16 << 10 };
 
 void bq_require(bq_state *s, bq_status status) {
     if (status != BQ_OK)
@@ -33,8 +36,7 @@ bool bq_wait(bq_state *s) {
     return bad_index;
 }
 
-/* Returns whether there is a program to build. */
-static bool begin(bq_state *s, bq_compiler *compiler, const bq_shape *shape) {
+bool bq_count_work(bq_state *s, const bq_shape *shape) {
     const int64_t points = bq_size(shape);
     if (points > BQ_MAX_POINTS)
         bq_fail(s, BQ_MEMORY_ERROR, "cannot compute %" PRId64 " elements: the limit is %" PRId64,
@@ -42,8 +44,12 @@ static bool begin(bq_state *s, bq_compiler *compiler, const bq_shape *shape) {
     s->needs_run |= points > 0;
     s->outcome->needs.points += points;
     s->outcome->needs.waits |= s->waited;
-    bq_begin_program(compiler, shape);
     return points > 0 && s->engine != NULL;
+}
+
+static bool begin(bq_state *s, bq_compiler *compiler, const bq_shape *shape) {
+    bq_begin_program(compiler, shape);
+    return bq_count_work(s, shape);
 }
 
 static bool unstaged_argument(const bq_block *block) {
@@ -156,7 +162,11 @@ void bq_store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *value
 }
 
 void bq_emit(bq_state *s, bq_node *value, bool alone) {
-    store(s, bq_new_result(s, value->dtype, &value->shape), NULL, value, alone);
+    const bq_node *result = bq_new_result(s, value->dtype, &value->shape);
+    if (result->block->size <= SMALL_RESULT && bq_can_redirect(s, result, value))
+        bq_run_fold(s, bq_take_fold(s), result);
+    else
+        store(s, result, NULL, value, alone);
 }
 
 bq_node *bq_scratch_copy(bq_state *s, bq_node *node) {
@@ -179,66 +189,6 @@ bq_node *bq_in_memory(bq_state *s, bq_node *node) {
     bq_node *literal = bq_new_literal(s, node->dtype, &(bq_shape){0});
     bk_store(node->dtype, literal->block->literal, 0, node->step.constant);
     return literal;
-}
-
-static bk_cell identity_of(bk_op op) {
-    switch (op) {
-    case BK_MIN_I:
-        return (bk_cell){.I = INT64_MAX};
-    case BK_MAX_I:
-        return (bk_cell){.I = INT64_MIN};
-    case BK_MIN_U:
-        return (bk_cell){.I = -1};
-    case BK_MIN_D:
-        return (bk_cell){.D = INFINITY};
-    case BK_MAX_D:
-        return (bk_cell){.D = -INFINITY};
-    default:
-        return (bk_cell){0};
-    }
-}
-
-bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype,
-                 const bq_segments *segments) {
-    const bq_shape shape = bq_axes(&node->shape, 0, kept);
-    bq_compiler compiler;
-    bk_reduce reduce = {&compiler.program, .op = op, .identity = identity_of(op), .dtype = dtype};
-    bq_chain_cast(&reduce.finish, bq_op_dtype(op), dtype);
-    if (bq_size(&node->shape) == 0) {
-        bq_node *empty = bq_zeros(s, dtype, &shape);
-        empty->step.constant = bk_apply_chain(&reduce.finish, reduce.identity, reduce.identity);
-        return empty;
-    }
-    bq_node *result = bq_new_scratch(s, dtype, &shape);
-    /* Segments share out their axis, so the work is not that of the whole space. */
-    bq_shape work = node->shape;
-    if (segments != NULL && work.dims[kept] >= work.dims[segments->axis])
-        work.dims[segments->axis] = 1;
-    else if (segments != NULL)
-        work.dims[kept] = 1;
-    if (!begin(s, &compiler, &work))
-        return result;
-    bq_begin_program(&compiler, &node->shape);
-    if (segments != NULL) {
-        const bq_shape inner = bq_axes(&shape, segments->axis + 1, kept);
-        compiler.partial = true;
-        if (segments->from_first && op == BK_ADD_D)
-            reduce.identity.D = -0.0;
-        reduce.segments = shape.dims[segments->axis];
-        reduce.segment_stride = bq_size(&inner);
-        reduce.begin = bq_view_address(s, segments->begins);
-        reduce.end = bq_view_address(s, segments->ends);
-    }
-    compiler.program.value = bq_compile(&compiler, node);
-    reduce.kept = bq_simplify(&compiler, NULL, kept);
-    reduce.output = bq_view_address(s, result);
-    bq_bind(s, &compiler);
-    bq_run(s, &(bk_task){BK_REDUCE, .reduce = reduce});
-    return result;
-}
-
-bq_node *bq_fold_all(bq_state *s, bq_node *node, bk_op op) {
-    return bq_fold(s, node, 0, op, bq_op_dtype(op), NULL);
 }
 
 /* A mask written out in the text is counted here, so the supervisor knows the selection's shape. */

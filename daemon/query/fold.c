@@ -1,0 +1,113 @@
+/* Folds. One is not a step of a program, so it has a task to itself, and scratch for its outcome.
+ *
+ * That task is held back until the outcome is needed, another fold is made, or the checks are
+ * settled, which they are before any write. A statement that only stores the outcome can meanwhile
+ * take the fold, and run it straight into the destination. */
+#include "daemon/query/dtype.h"
+#include "daemon/query/state.h"
+#include "kernels/scalar.h"
+
+static bk_cell identity_of(bk_op op) {
+    switch (op) {
+    case BK_MIN_I:
+        return (bk_cell){.I = INT64_MAX};
+    case BK_MAX_I:
+        return (bk_cell){.I = INT64_MIN};
+    case BK_MIN_U:
+        return (bk_cell){.I = -1};
+    case BK_MIN_D:
+        return (bk_cell){.D = INFINITY};
+    case BK_MAX_D:
+        return (bk_cell){.D = -INFINITY};
+    default:
+        return (bk_cell){0};
+    }
+}
+
+static bk_reduce describe(bk_op op, bk_dtype dtype) {
+    bk_reduce reduce = {.op = op, .identity = identity_of(op), .dtype = dtype};
+    bq_chain_cast(&reduce.finish, bq_op_dtype(op), dtype);
+    return reduce;
+}
+
+void bq_run_fold(bq_state *s, const bq_folding *fold, const bq_node *destination) {
+    if (s->engine == NULL)
+        return;
+    const bq_segments *segments = &fold->segments;
+    bq_compiler compiler;
+    bk_reduce reduce = describe(fold->op, fold->outcome->dtype);
+    reduce.program = &compiler.program;
+    reduce.only_checks = fold->only_checks;
+    bq_begin_program(&compiler, &fold->terms->shape);
+    if (segments->begins != NULL) {
+        const bq_shape inner = bq_axes(&fold->terms->shape, segments->axis + 1, fold->kept);
+        compiler.partial = true;
+        if (segments->from_first && fold->op == BK_ADD_D)
+            reduce.identity.D = -0.0;
+        reduce.short_segments = segments->all_short;
+        reduce.segments = fold->terms->shape.dims[segments->axis];
+        reduce.segment_stride = bq_size(&inner);
+        reduce.begin = bq_view_address(s, segments->begins);
+        reduce.end = bq_view_address(s, segments->ends);
+    }
+    compiler.program.value = bq_compile(&compiler, fold->terms);
+    reduce.kept = bq_simplify(&compiler, NULL, fold->kept);
+    reduce.output = bq_view_address(s, destination);
+    bq_bind(s, &compiler);
+    bq_run(s, &(bk_task){BK_REDUCE, .reduce = reduce});
+}
+
+bq_folding *bq_take_fold(bq_state *s) {
+    bq_folding *fold = s->held_fold;
+    s->held_fold = NULL;
+    return fold;
+}
+
+void bq_release_fold(bq_state *s) {
+    const bq_folding *fold = bq_take_fold(s);
+    if (fold != NULL)
+        bq_run_fold(s, fold, fold->outcome);
+}
+
+bool bq_can_redirect(const bq_state *s, const bq_node *view, const bq_node *value) {
+    const bq_node *outcome = s->held_fold != NULL ? s->held_fold->outcome : NULL;
+    return outcome != NULL && value->block == outcome->block && bq_is_dense(value) &&
+           bq_is_dense(view) && bq_size(&value->shape) == bq_size(&outcome->shape) &&
+           bq_size(&view->shape) == bq_size(&outcome->shape) && !bq_is_held(s, value->block);
+}
+
+bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype,
+                 const bq_segments *segments) {
+    const bq_shape shape = bq_axes(&node->shape, 0, kept);
+    if (bq_size(&node->shape) == 0) {
+        const bk_reduce reduce = describe(op, dtype);
+        bq_node *empty = bq_zeros(s, dtype, &shape);
+        empty->step.constant = bk_apply_chain(&reduce.finish, reduce.identity, reduce.identity);
+        return empty;
+    }
+    bq_release_fold(s);
+    bq_folding *fold = bq_new(s, bq_folding, 1);
+    *fold = (bq_folding){node, bq_new_scratch(s, dtype, &shape), kept, op};
+    /* Segments share out their axis, so the work is not that of the whole space. */
+    bq_shape work = node->shape;
+    if (segments != NULL) {
+        fold->segments = *segments;
+        work.dims[work.dims[kept] >= work.dims[segments->axis] ? segments->axis : kept] = 1;
+    }
+    bq_count_work(s, &work);
+    fold->points = bq_size(&work);
+    s->held_fold = fold;
+    return bq_clone(s, fold->outcome);
+}
+
+bq_node *bq_fold_all(bq_state *s, bq_node *node, bk_op op) {
+    bq_node *total = bq_fold(s, node, 0, op, bq_op_dtype(op), NULL);
+    bq_release_fold(s);
+    return total;
+}
+
+void bq_visit(bq_state *s, bq_node *offsets) {
+    bq_node *unused = bq_new_scratch(s, BK_INT64, &(bq_shape){0});
+    bq_count_work(s, &offsets->shape);
+    bq_run_fold(s, &(bq_folding){offsets, unused, .op = BK_MIN_I, .only_checks = true}, unused);
+}
