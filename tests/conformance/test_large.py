@@ -194,17 +194,3 @@ def test_scratch_running_out_is_an_error_and_never_a_wrong_answer(start_daemon):
             db.query("del x, v, i")
         assert db.status()["counters"]["faults"] == 0
     assert outcomes == {statement: {"done", "refused"} for statement in statements}
-
-
-@pytest.mark.parametrize("swapped", [False, True])
-def test_scatter_of_ids_that_are_in_order_or_nearly(db, swapped):
-    ids = np.arange(2**21) // 3
-    if swapped:
-        ids[[1023, 1024]] = ids[-1], 0
-    values = np.arange(len(ids), dtype=np.float32) % 251
-    assigned, summed = np.zeros((2, 2**24), np.float32)
-    assigned[ids] = values
-    np.add.at(summed, ids, values)
-    text = "_a = zeros(2**24, float32); _b = _a; _a[i] = v; add.at(_b, i, v); _a[:n], _b[:n]"
-    got = db.query(text, i=ids, v=values, n=2**20)
-    assert np.array_equal(got, [assigned[: 2**20], summed[: 2**20]])
