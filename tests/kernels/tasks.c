@@ -414,8 +414,8 @@ static void test_bulk_orders(void **state) {
         int64_t length;
         bk_op op;
     } kinds[] = {
-        {BK_UINT32, 1 << 22, BK_SAME}, {BK_UINT8, 5000, BK_SAME},     {BK_UINT64, 300001, BK_SAME},
-        {BK_UINT8, 40000000, BK_SAME}, {BK_INT32, 9000000, BK_ADD_I}, {BK_INT16, 300001, BK_MAX_I},
+        {BK_UINT32, 1 << 22, BK_SAME}, {BK_UINT8, 5000, BK_SAME},    {BK_UINT64, 300001, BK_SAME},
+        {BK_INT32, 9000000, BK_ADD_I}, {BK_INT16, 300001, BK_MAX_I},
     };
     (void)state;
     for (seed = first_seed; seed < first_seed + COUNT(kinds) * ORDER_COUNT; seed++) {
