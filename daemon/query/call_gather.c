@@ -25,7 +25,8 @@ static bq_value take(bq_state *s, bq_node *array, bq_node *positions, const bq_v
     const bq_shape shape = bq_selection_shape(s, selection);
     const bq_shape outer = bq_axes(&shape, 0, selection->place);
     /* NumPy checks the positions inside its loop over the axes before theirs. */
-    if (bq_size(&outer) == 0 || (bq_size(&shape) == 0 && selection->pickers[0].bounds == BK_CLIP))
+    const bool lenient = bq_given(mode) && selection->pickers[0].bounds != BK_RAISE;
+    if (bq_size(&outer) == 0 || (bq_size(&shape) == 0 && lenient))
         return bq_array_value(bq_zeros(s, array->dtype, &shape));
     return bq_array_value(bq_as_result(s, bq_gather(s, selection)));
 }

@@ -38,6 +38,8 @@ def _bounded(array, axis, indices, bounds):
 def take(bounds, array, indices, axis=None, *, mode=None):
     indices, bounds = _indices(indices, mode, bounds)
     array, axis = _along(np.atleast_1d(array), axis)
+    if mode in ("wrap", "clip") and array.size == 0:  # Before 2.5, wrapping here never ends.
+        return np.take(array, indices, axis, mode="clip")
     work, _, indices = _bounded(array, axis, indices, bounds)
     return np.take(work, indices, axis)
 
@@ -49,7 +51,10 @@ def take_along_axis(bounds, array, indices, axis=-1):
 
 
 def put(bounds, array, indices, values, mode=None):
-    np.put(np.zeros(1), np.zeros(0, getattr(indices, "dtype", int)), 0)  # It refuses some dtypes.
+    if isinstance(indices, np.ndarray):
+        np.put(np.zeros(1), np.zeros(0, indices.dtype), 0)  # It refuses some dtypes.
+    elif isinstance(indices, np.floating):
+        indices = float(indices)
     indices, bounds = _indices(indices, mode, bounds)
     work, inner, indices = _bounded(array.flatten(), 0, indices, bounds)
     indexing.store(lambda v: np.put(work, indices, v), values, array.dtype)
@@ -58,6 +63,7 @@ def put(bounds, array, indices, values, mode=None):
 
 def put_along_axis(bounds, array, indices, values, axis):
     if axis is None and not array.flags.c_contiguous:
+        np.take_along_axis(np.zeros(1), np.zeros_like(indices), None)  # Its checks come first.
         raise ValueError("the target is a copy")
     source, axis = _along(array, axis)
     work, inner, indices = _bounded(source, axis, indices, bounds)
