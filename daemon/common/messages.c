@@ -19,7 +19,8 @@ static bool part(cursor *c, const void *field, size_t size) {
     const size_t room = (size_t)round_up((int64_t)size, alignof(max_align_t));
     const void *data;
     if (c->mode == UNPACK) {
-        if (c->malformed |= room > c->size - c->used)
+        c->malformed |= room > c->size - c->used;
+        if (c->malformed)
             return false;
         data = c->bytes + c->used;
         memcpy((void *)field, (const void *)&data, sizeof data);

@@ -1,4 +1,4 @@
-"""The mailboxes, as docs/protocol.md describes them. The daemon polls for long, so nothing races."""
+"""The mailboxes, as docs/protocol.md describes them. A long poll keeps races away."""
 
 import contextlib
 import mmap

@@ -1,4 +1,4 @@
-"""A query that comes again, of which the daemon remembers verdicts and plans, is answered afresh."""
+"""The daemon remembers verdicts and plans, but answers a repeated query afresh."""
 
 import numpy as np
 import pytest
