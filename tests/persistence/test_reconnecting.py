@@ -1,6 +1,7 @@
 """Clients of libbulkhead carry on across restarts, and are never told anything untrue."""
 
 import asyncio
+import concurrent.futures
 import os
 import random
 import signal
@@ -67,6 +68,23 @@ def test_a_write_is_not_repeated_and_no_read_moves_behind_it(service):
     assert isinstance(write, bulkhead.UnavailableError)
     assert write.outcome == "unknown"
     assert later == 1
+
+
+def test_after_an_unknown_outcome_a_client_still_waits_for_the_next_daemon(service):
+    with bulkhead.connect(service.socket) as db, Client(service.socket) as watcher:
+        db.query("a = zeros(1)")
+        before = watcher.counter("requests")
+        suspend(watcher.pids()[0])
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            write = threads.submit(db.query, "a += 1")
+            wait_until(lambda: watcher.counter("requests") > before, "receipt")
+            service.kill()
+            service.launch()
+            assert write.exception().outcome == "unknown"
+        service.kill()
+        service.socket.unlink()
+        with pytest.raises(ConnectionError, match="deadline"):
+            db.options(timeout=0.05).query("a")
 
 
 def test_a_write_that_cannot_have_been_received_just_waits(service):
