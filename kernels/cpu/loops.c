@@ -5,7 +5,8 @@
 
 #include "kernels/scalar.h"
 
-#ifdef __x86_64__
+/* ASan keeps loops from vectorising, so a second copy would only take as long again to compile. */
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
 #define VECTORISED __attribute__((target_clones("avx2", "default"))) static
 #else
 #define VECTORISED static
