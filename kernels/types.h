@@ -187,6 +187,7 @@ typedef struct {
     const void *from;
     int size; /* Of an element: 1, 2, 4, 8 or 16. Both sides are aligned to it, or to 8. */
     int64_t from_stride; /* 0 or 1 */
+    int64_t count;       /* Of points that are selected. Only speed depends on it. */
 } bk_unpack;
 
 /* Room for a header, and a bit for each point and two counts for each 1,024. */

@@ -106,7 +106,8 @@ void *bq_address(bq_state *s, bq_block *block, bk_dtype dtype, int64_t origin) {
     if (block->selection != NULL) {
         take_scratch(s, block);
         const bk_unpack unpack = {block->selection->block->data, block->points, BK_POSITIONS,
-                                  .to = block->data};
+                                  .to = block->data,
+                                  .count = block->size / (int64_t)sizeof(int64_t)};
         block->selection = NULL;
         bq_run(s, &(bk_task){BK_UNPACK, .unpack = unpack});
     } else if (block->data == NULL) {

@@ -118,6 +118,7 @@ static bool unpack_directly(bq_state *s, const bq_node *view, bq_node *offsets, 
         return false;
     unpack.selection = bq_view_address(s, positions->selection);
     unpack.points = positions->points;
+    unpack.count = positions->size / (int64_t)sizeof(int64_t);
     unpack.to = bq_view_address(s, view);
     if (unpack.mode != BK_POSITIONS)
         unpack.from = bq_view_address(s, unpack.mode == BK_EXPAND ? bq_in_memory(s, value) : value);

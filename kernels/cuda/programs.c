@@ -2,8 +2,10 @@
 #include "kernels/cuda/tiers.h"
 
 enum {
-    MOST_CHUNKS = 2048,
-    LONG_SEGMENT = 4096, /* A shorter axis is left to whichever threads its segments fall to. */
+    ENOUGH_CHUNKS = 2048,
+    MOST_TOTALS = 1 << 22,
+    BLOCK_BYTES = 512 << 10, /* They take a block about 100 us, for which urgent work may wait. */
+    LONG_SEGMENT = 4096,     /* A shorter axis is left to whichever threads its segments fall to. */
 };
 
 typedef struct {
@@ -88,16 +90,22 @@ static int choose_team_bits(const gpu_fold *fold, int64_t lanes, int64_t units, 
     return 0;
 }
 
-/* The length of a chunk, or 0 if one pass will do. */
-static int64_t choose_chunk(const gpu_fold *fold, int64_t lanes, int64_t units) {
+/* The length of a chunk, or 0 if one pass will do. There must be enough to fill the card, and for
+ * blocks to yield it often. */
+static int64_t choose_chunk(const gpu_job *job, int64_t lanes, int64_t units) {
+    const gpu_fold *fold = &job->fold;
     if (fold->task.begin != NULL) /* About the root of the length: ends and chunks are both few. */
         return fold->length > LONG_SEGMENT && !fold->task.short_segments
                    ? bk_max(256, ((int64_t)1 << gpu_bit_length(fold->length) / 2) / 2)
                    : 0;
     const int bits = choose_team_bits(fold, lanes, GPU_FULL, fold->length / fold->run);
     const int64_t batch = (int64_t)fold->run << bits;
-    const int64_t chunks =
-        bk_min(bk_min(MOST_CHUNKS, 4 * GPU_FULL / (units << bits)), fold->length / (16 * batch));
+    const int64_t to_fill = bk_min(ENOUGH_CHUNKS, 4 * GPU_FULL / (units << bits));
+    const int64_t outputs = bk_min(units, GPU_BLOCK >> bits) * lanes; /* Of one block. */
+    const int64_t cost = outputs * bk_axis_cost(&job->program, job->program.rank - 1);
+    const int64_t to_yield =
+        bk_min(fold->length * cost / BLOCK_BYTES, MOST_TOTALS / (units * lanes));
+    const int64_t chunks = bk_min(bk_max(to_fill, to_yield), fold->length / (16 * batch));
     return chunks > 1 ? bk_divide_up(fold->length, chunks * batch) * batch : 0;
 }
 
@@ -141,7 +149,7 @@ bk_status gpu_reduce(bk_device *device, const bk_reduce *reduce) {
         return status;
     fold->run = across ? 1 : k.signed_lanes;
     const int lanes = across ? k.signed_lanes : 1;
-    const int64_t chunk = choose_chunk(fold, lanes, outputs / lanes);
+    const int64_t chunk = choose_chunk(&job, lanes, outputs / lanes);
     int64_t turns = length / segments / fold->run;
 
     void *scratch = NULL;

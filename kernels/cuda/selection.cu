@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr int GROUP = 1024, CROWDED = GROUP / 8;
+constexpr int GROUP = 1024, CROWDED = GROUP / 8, TOGETHER = 4;
 constexpr int WARPS = GPU_BLOCK / 32, HEADER = 512, IN_FLIGHT = 4;
 
 /* A block counts a span. The last to finish adds up the spans. */
@@ -61,99 +61,134 @@ struct Listing {
     gpu_selection selection;
     bk_unpack task;
     gpu_signals *signals;
+    int together; /* Groups for each warp: 1 or TOGETHER. */
+};
+
+/* A warp's share of a selection: N words for each lane, from the point `first` on. */
+template <int N>
+struct Share {
+    uint32_t words[N];
+    int64_t first, before; /* `before` are set in all earlier shares. */
+    int place, count;      /* So many are set in earlier lanes, and in all. */
+
+    GPU_INLINE void tally() {
+        using Scan = cub::WarpScan<int>;
+        __shared__ Scan::TempStorage storage[WARPS];
+        int own = 0;
+        GPU_EACH(i, N) {
+            own += __popc(words[i]);
+        }
+        Scan(storage[threadIdx.x / 32]).ExclusiveSum(own, place, count);
+    }
 };
 
 /* A crowded group touches nearly every sector anyway, so all of it is read. An expansion then also
- * stores all of it, since stores to parts of sectors are slower. Each lane has one word of the
- * group's bits, and `place` of them come before that word. */
+ * stores all of it, since stores to parts of sectors are slower. */
 template <int MODE, class T>
-GPU_INLINE void move_crowded(T *to, const T *from, int from_stride, uint32_t word, int place) {
+GPU_INLINE void move_crowded(const bk_unpack &task, const Share<1> &share) {
     constexpr int WORDS = sizeof(T) > 4 ? IN_FLIGHT : 4 * IN_FLIGHT;
-    const int lane = threadIdx.x % 32;
-    const auto rank = [&](int w) { /* Of this lane's point in word w, or -1 if it is not set. */
-                                   const uint32_t bits = __shfl_sync(WHOLE_WARP, word, w);
-                                   const int before = __shfl_sync(WHOLE_WARP, place, w) +
-                                                      __popc(bits & ((1u << lane) - 1));
-                                   return bits >> lane & 1 ? before : -1;
+    constexpr bool COMPRESSES = MODE == bk_unpack::BK_COMPRESS;
+    const int lane = threadIdx.x % 32, stride = task.from_stride;
+    const T *from =
+        static_cast<const T *>(task.from) + (COMPRESSES ? share.first : share.before * stride);
+    T *to = static_cast<T *>(task.to) + (COMPRESSES ? share.before : share.first);
+    /* How many come before this lane's point in word w, or -1 if that is not set. */
+    const auto rank = [&](int w) {
+        const uint32_t bits = __shfl_sync(WHOLE_WARP, share.words[0], w);
+        const int i = __shfl_sync(WHOLE_WARP, share.place, w) + __popc(bits & ((1u << lane) - 1));
+        return bits >> lane & 1 ? i : -1;
     };
 #pragma unroll 1
     for (int first = 0; first < 32; first += WORDS) {
         T moving[WORDS];
         GPU_EACH(u, WORDS) {
-            const int point = (first + u) * 32 + lane;
-            if constexpr (MODE == bk_unpack::BK_COMPRESS) {
-                moving[u] = from[point];
-            } else {
-                const int i = rank(first + u);
-                moving[u] = *(i >= 0 ? &from[i * from_stride] : &to[point]);
-            }
+            const int point = (first + u) * 32 + lane, i = COMPRESSES ? point : rank(first + u);
+            moving[u] = COMPRESSES ? from[i] : *(i >= 0 ? &from[i * stride] : &to[point]);
         }
         GPU_EACH(u, WORDS) {
-            const int i =
-                MODE == bk_unpack::BK_COMPRESS ? rank(first + u) : (first + u) * 32 + lane;
+            const int i = COMPRESSES ? rank(first + u) : (first + u) * 32 + lane;
             if (i >= 0)
                 to[i] = moving[u];
         }
     }
 }
 
-/* The list is gathered in shared memory first, so that the moves are coalesced. */
-template <int MODE, class T>
-GPU_KERNEL(unpack_group, Listing listing) {
-    using Scan = cub::WarpScan<int>;
-    __shared__ Scan::TempStorage storage[WARPS];
-    __shared__ uint16_t lists[WARPS][GROUP];
-    const gpu_selection &selection = listing.selection;
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const int64_t group = thread_number() / 32;
-    pulse_for_block(listing.signals);
-    if (group >= selection.groups)
-        return;
-    uint32_t word = selection.bits[thread_number()];
-    const int64_t before = selection.before_span[group / GPU_BLOCK] + selection.before_group[group];
-    int place, count;
-    Scan(storage[warp]).ExclusiveSum(__popc(word), place, count);
-    const T *from = static_cast<const T *>(listing.task.from);
-    T *to = static_cast<T *>(listing.task.to);
-    if (count == 0)
-        return;
-    if (MODE != bk_unpack::BK_POSITIONS && count >= CROWDED &&
-        (group + 1) * GROUP <= listing.task.points) {
-        const int stride = listing.task.from_stride;
-        if constexpr (MODE == bk_unpack::BK_COMPRESS)
-            move_crowded<MODE>(to + before, from + group * GROUP, 1, word, place);
-        else
-            move_crowded<MODE>(to + group * GROUP, from + before * stride, stride, word, place);
-        return;
+/* The set points are listed in shared memory first, so that the moves are coalesced. */
+template <int MODE, class T, int N>
+GPU_INLINE void move_listed(const bk_unpack &task, const Share<N> &share, uint16_t *list) {
+    const int lane = threadIdx.x % 32, count = share.count;
+    int place = share.place;
+    __syncwarp();
+    GPU_EACH(i, N) {
+        for (uint32_t word = share.words[i]; word != 0; word &= word - 1)
+            list[place++] = (lane * N + i) * 32 + __ffs(word) - 1;
     }
-    for (; word != 0; word &= word - 1)
-        lists[warp][place++] = lane * 32 + __ffs(word) - 1;
     __syncwarp();
 
+    const T *from = static_cast<const T *>(task.from);
+    T *to = static_cast<T *>(task.to);
     /* Starting early aligns the warp's accesses to the packed side. */
-    for (int start = lane - int(before % 32); start < count; start += IN_FLIGHT * 32) {
+    const int early = lesser(int(share.before & 31), count);
+    for (int start = lane - early; start < count; start += IN_FLIGHT * 32) {
         T moving[IN_FLIGHT];
         GPU_EACH(u, IN_FLIGHT) {
             const int i = lesser<unsigned>(start + u * 32, count - 1);
             if constexpr (MODE == bk_unpack::BK_POSITIONS)
-                moving[u] = group * GROUP + lists[warp][i];
+                moving[u] = share.first + list[i];
             else if constexpr (MODE == bk_unpack::BK_COMPRESS)
-                moving[u] = from[group * GROUP + lists[warp][i]];
+                moving[u] = from[share.first + list[i]];
             else
-                moving[u] = from[(before + i) * listing.task.from_stride];
+                moving[u] = from[(share.before + i) * task.from_stride];
         }
         GPU_EACH(u, IN_FLIGHT) {
             const int i = start + u * 32;
             if (i >= 0 && i < count)
-                to[MODE == bk_unpack::BK_EXPAND ? group * GROUP + lists[warp][i] : before + i] =
+                to[MODE == bk_unpack::BK_EXPAND ? share.first + list[i] : share.before + i] =
                     moving[u];
         }
     }
 }
 
+/* A warp takes its groups at once if they have few bits set, and otherwise in turn. */
+template <int MODE, class T>
+GPU_KERNEL(unpack_groups, Listing listing) {
+    __shared__ uint16_t lists[WARPS][GROUP];
+    const gpu_selection &selection = listing.selection;
+    const int lane = threadIdx.x % 32, together = listing.together;
+    uint16_t *list = lists[threadIdx.x / 32];
+    const int64_t group = thread_number() / 32 * together;
+    pulse_for_block(listing.signals);
+    if (group >= selection.groups)
+        return;
+    const int groups = lesser<int64_t>(together, selection.groups - group);
+    const uint32_t *bits = selection.bits + group * 32;
+    const uint4 words =
+        lane * TOGETHER < groups * 32 ? reinterpret_cast<const uint4 *>(bits)[lane] : uint4{};
+    Share<TOGETHER> all = {{words.x, words.y, words.z, words.w},
+                           group * GROUP,
+                           selection.before_span[group / GPU_BLOCK] +
+                               selection.before_group[group]};
+    all.tally();
+    if (all.count < together * CROWDED) {
+        move_listed<MODE, T>(listing.task, all, list);
+        return;
+    }
+    Share<1> one = {{}, all.first, all.before};
+#pragma unroll 1
+    for (int i = 0; i < groups; i++, one.first += GROUP, one.before += one.count) {
+        one.words[0] = bits[i * 32 + lane];
+        one.tally();
+        if (MODE != bk_unpack::BK_POSITIONS && one.count >= CROWDED &&
+            one.first + GROUP <= listing.task.points)
+            move_crowded<MODE, T>(listing.task, one);
+        else
+            move_listed<MODE, T>(listing.task, one, list);
+    }
+}
+
 template <int MODE>
 const void *mover(int size) {
-    return kernel_for_size(size, [](auto t) { return unpack_group<MODE, decltype(t)>; });
+    return kernel_for_size(size, [](auto t) { return unpack_groups<MODE, decltype(t)>; });
 }
 
 } // namespace
@@ -176,13 +211,15 @@ bk_status gpu_count_selection(bk_device *device, const gpu_selection *selection)
 }
 
 bk_status gpu_unpack(bk_device *device, const bk_unpack *unpack) {
+    const bool sparse = unpack->count < unpack->points / GROUP * (CROWDED / 2);
     const Listing listing = {gpu_selection_at(unpack->selection, unpack->points), *unpack,
-                             &device->page->signals};
+                             &device->page->signals, sparse ? TOGETHER : 1};
     const void *kernel =
-        reinterpret_cast<const void *>(unpack_group<bk_unpack::BK_POSITIONS, int64_t>);
+        reinterpret_cast<const void *>(unpack_groups<bk_unpack::BK_POSITIONS, int64_t>);
     if (unpack->mode == bk_unpack::BK_COMPRESS)
         kernel = mover<bk_unpack::BK_COMPRESS>(unpack->size);
     else if (unpack->mode == bk_unpack::BK_EXPAND)
         kernel = mover<bk_unpack::BK_EXPAND>(unpack->size);
-    return gpu_launch(device, kernel, bk_divide_up(listing.selection.groups, WARPS), &listing);
+    return gpu_launch(device, kernel,
+                      bk_divide_up(listing.selection.groups, WARPS * listing.together), &listing);
 }

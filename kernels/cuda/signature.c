@@ -7,6 +7,7 @@ enum {
     VECTOR_SIZE = 16,
     MOST_OUTPUTS = 4,        /* For one thread, whose totals are 64 bits or more. */
     NARROW_POINTS = 1 << 30, /* Leaves 32-bit numbers room to run past the end. */
+    FAR_APART = 32,          /* A stride, as in a transposition. */
     LONG_PROGRAM = 24,       /* Steps that give a thread enough to do without unrolling. */
 };
 
@@ -58,6 +59,18 @@ static int count_lanes(const walk *w, const bk_task *task, bool across) {
     return lanes;
 }
 
+static int count_groups(const walk *w, const bk_task *task, int lanes) {
+    const bk_program *program = w->program;
+    if (program->step_count >= LONG_PROGRAM)
+        return 1;
+    if (task->kind == BK_REDUCE)
+        return lanes > 4 ? 2 : 4;
+    for (int i = 0; i < program->operand_count; i++)
+        if (program->operands[i].stride[w->last] >= FAR_APART) /* Each lane is a load to itself. */
+            return lanes < 4 ? 4 / lanes : 1;
+    return lanes > 2 ? 2 : 4;
+}
+
 static gpu_step sign_step(const walk *w, int s, int lanes) {
     const bk_step *step = &w->program->steps[s];
     int inputs[3];
@@ -88,11 +101,10 @@ static gpu_step sign_step(const walk *w, int s, int lanes) {
 void gpu_sign(const bk_task *task, const bk_program *program, bool across, gpu_signature *out) {
     const walk w = {program, bk_varying_steps(program, program->rank - 1), program->rank - 1};
     const int lanes = count_lanes(&w, task, across);
-    const int unroll = task->kind == BK_REDUCE ? (lanes > 4 ? 2 : 4) : (lanes > 2 ? 2 : 4);
     *out = (gpu_signature){.kind = task->kind,
                            .rank = program->rank,
                            .lanes = lanes,
-                           .unroll = program->step_count < LONG_PROGRAM ? unroll : 1,
+                           .unroll = count_groups(&w, task, lanes),
                            .wide = bk_points(program->shape, 0, program->rank) > NARROW_POINTS,
                            .value = program->value,
                            .across = across,

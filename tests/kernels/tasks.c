@@ -445,7 +445,8 @@ static void test_bulk_orders(void **state) {
 
 static void check_unpack(const void *selection, int64_t points, const int64_t *list,
                          int64_t count) {
-    bk_unpack task = {selection, points, below(3), .from_stride = !one_in(3)};
+    bk_unpack task = {selection, points, below(3), .from_stride = !one_in(3),
+                      .count = PICK(count, 1)};
     const bk_dtype dtype = task.mode == BK_POSITIONS ? BK_INT64 : (bk_dtype)below(BK_DTYPE_COUNT);
     const int64_t size = task.size = bk_dtype_size(dtype);
     const char *from = random_elements(dtype, points);

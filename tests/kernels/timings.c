@@ -200,10 +200,12 @@ static void time_scatters(void) {
 
 static void time_unpacks(const void *selection, const char *share) {
     static const char *const modes[] = {"positions", "compress", "expand"};
+    const int64_t count = read_integer(selection, BK_INT64, 0);
     for (int mode = 0; mode < COUNT(modes); mode++) {
         char name[64];
         snprintf(name, sizeof name, "%s, %s", modes[mode], share);
-        report(name, (bk_task){.kind = BK_UNPACK, .unpack = {selection, n, mode, out, x, 4, 1}});
+        report(name,
+               (bk_task){.kind = BK_UNPACK, .unpack = {selection, n, mode, out, x, 4, 1, count}});
     }
 }
 
