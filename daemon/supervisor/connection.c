@@ -2,7 +2,9 @@
  *
  * Fairness is by time. A worker runs its jobs in order, so each connection may have only as many
  * running as its recent jobs say will fit in one time slice, and at least one. access.c does
- * the same for all of a user's connections together. */
+ * the same for all of a user's connections together. The supervisor's own time is shared too: a
+ * turn ends after a slice, and a connection that overran its own sits out as long, if others work.
+ */
 #include "daemon/supervisor/connection.h"
 
 #include <errno.h>
@@ -22,6 +24,7 @@ enum { REQUESTS_A_TURN = 64, MAX_DEPTH = 32, TIME_SLICE_NS = 400000 };
 static connection *connections, *first_awake, *last_awake;
 static int count;
 static uint64_t held_since = UINT64_MAX;
+static uint64_t turns; /* In which a connection could take requests. */
 
 int connection_count(void) {
     return count;
@@ -302,19 +305,35 @@ static void discard(connection *c) {
     channel_close(&c->link, free);
 }
 
-/* Does a bounded amount of its work. The connection counts as awake meanwhile. */
-static void serve(connection *c) {
-    bool starved = false;
+static bool sits_out(const connection *c, uint64_t now) {
+    return now < c->rests_until && (c->next_awake != NULL || c->last_turn != turns);
+}
+
+/* Takes and admits requests. Returns false if it had to stop with more to do. */
+static bool take_turn(connection *c, bool *starved) {
+    uint64_t now = clock_now();
+    if (sits_out(c, now))
+        return false;
+    const uint64_t end = now + TIME_SLICE_NS;
     int quota = REQUESTS_A_TURN;
-    flush(c);
-    for (; quota > 0; quota--) {
+    for (; quota > 0 && now < end; quota--, now = clock_now()) {
         if (admit(c))
             continue;
-        if (!may_take(c) || (starved = !take_frame(c)))
+        if (!may_take(c) || (*starved = !take_frame(c)))
             break;
         if (c->gone)
             stop_requests(c, CODE(CANCELLED), false);
     }
+    c->last_turn = ++turns;
+    c->rests_until = now < end ? 0 : now + (now - end);
+    return quota > 0 && now < end;
+}
+
+/* Does a bounded amount of its work. The connection counts as awake meanwhile. */
+static void serve(connection *c) {
+    bool starved = false;
+    flush(c);
+    const bool finished = take_turn(c, &starved);
     const bool was_backlogged = backlogged(c);
     flush(c);
     const int in_flight = c->in_flight;
@@ -334,7 +353,7 @@ static void serve(connection *c) {
     }
     c->awake = false;
     user_turn_ends(c);
-    if (quota == 0 || was_backlogged != backlogged(c) || in_flight != c->in_flight)
+    if (!finished || was_backlogged != backlogged(c) || in_flight != c->in_flight)
         connection_wake(c);
 }
 

@@ -40,10 +40,11 @@ struct connection {
     request *queue;    /* Those not yet admitted, in order. */
     request *barrier;  /* No more are admitted until this one ends. */
     int in_flight, running;
-    int depth;              /* How many may be running. */
-    size_t held, promised;  /* Bytes, as config.h describes them. */
-    uint64_t next_deadline; /* No request's is earlier. */
-    uint64_t stalled_ns;    /* For how long replies have not been read. */
+    int depth;                       /* How many may be running. */
+    size_t held, promised;           /* Bytes, as config.h describes them. */
+    uint64_t next_deadline;          /* No request's is earlier. */
+    uint64_t last_turn, rests_until; /* It sits out turns until then, if others work. */
+    uint64_t stalled_ns;             /* For how long replies have not been read. */
 
     handle *handles;
     uint64_t last_handle;

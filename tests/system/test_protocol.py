@@ -210,6 +210,18 @@ def test_one_clients_backlog_does_not_hold_up_another(db, shared_daemon):
     assert seen[-1] == 1, "the writer waited for the whole backlog"
 
 
+@pytest.mark.cpu_only
+def test_requests_that_are_slow_to_refuse_do_not_hold_up_another_client(db, shared_daemon):
+    db.query("a = arange(3)")
+    with Client(shared_daemon) as hog, ThreadPoolExecutor(1) as thread:
+        before, answers = db.counter("rejected"), 0
+        slow = [f"concatenate([{'a,' * 10000}])[{k}, 0]" for k in range(16)]
+        thread.submit(lambda: [hog.start(text) for text in slow])
+        while (rejected := db.counter("rejected") - before) < len(slow):
+            answers += rejected > 0
+    assert answers > 2 * len(slow)
+
+
 def test_the_plain_client_example(db, shared_daemon):
     path = os.pathsep.join([str(ROOT / "tests" / "system"), str(ROOT / "tests")])
     done = subprocess.run(
