@@ -14,6 +14,7 @@ from bench.harness import LABELS, pinned_to, timed
 from bench.report import OURS, Row
 
 REPEATS, FEWEST_REPEATS, PATIENCE_NS = 7, 3, 300e6
+WARM_UP_NS = 20e6  # For some milliseconds after an array is freed, every kernel is a tenth slower.
 MAP = "where(T > 1, 0, 1 / (1 + exp(0.5 - 2.0 / 4.0 / T - x / 3.0) * 0.25))"
 MAP_IN_CUDA = "z = T > 1 ? 0.f : 1.f / (1.f + expf(.5f - 2.f / 4.f / T - x / 3.f) * .25f)"
 
@@ -130,7 +131,9 @@ def agree(work, first, second):
 
 
 def median_time(bench, call):
-    call()
+    warmed = timed(call)
+    while not bench.quick and warmed < WARM_UP_NS:
+        warmed += timed(call)
     times = [timed(call) for _ in range(1 if bench.quick else FEWEST_REPEATS)]
     while not bench.quick and len(times) < REPEATS and sum(times) < PATIENCE_NS:
         times.append(timed(call))

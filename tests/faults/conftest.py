@@ -43,6 +43,8 @@ def sabotaged(saboteur):
     with Daemon(
         "--watchdog",
         "1s",
+        "--poll",
+        "50us",  # So that reports go by the mailbox, however few the cores.
         "--crash-operands",
         "0",  # Copying them takes tasks, which would be sabotaged in a request's place.
         device="cpu",

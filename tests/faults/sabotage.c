@@ -25,6 +25,7 @@ static struct {
 } * plot;
 
 static bk_counters *counters;
+static mailbox outbox;
 static bool opened;
 static bool in_job; /* From a job's first task to its Done, so that spares take no part. */
 
@@ -37,8 +38,18 @@ bk_status __wrap_bk_run(bk_device *device, const bk_task *task);
 bk_status __wrap_bk_wait(bk_device *device, bool *bad_index);
 int __wrap_frame_send(frame_writer *writer, int socket);
 
+static void garble(void) {
+    frame_writer writer = {.mailbox = outbox};
+    uint8_t *message;
+    if (frame_reserve_bytes(&writer, 1, 0, -1, &message) != 0)
+        abort();
+    *message = 0;
+    __real_frame_send(&writer, SOCKET_FD);
+    frame_writer_free(&writer);
+}
+
 static bk_status carry_out(action what) {
-    static const uint32_t nonsense[] = {4, 0, UINT32_MAX};
+
     switch (what) {
     case KILL:
         raise(SIGKILL);
@@ -61,8 +72,7 @@ static bk_status carry_out(action what) {
     case FAIL:
         return BK_FAILED;
     case GARBLE:
-        if (write(SOCKET_FD, nonsense, sizeof nonsense) < 0)
-            abort();
+        garble();
         break;
     case NOTHING:
         break;
@@ -113,6 +123,7 @@ bk_status __wrap_bk_wait(bk_device *device, bool *bad_index) {
 
 int __wrap_frame_send(frame_writer *writer, int socket) {
     const bool last = writer->first_fd == NULL; /* Only a Created has an fd. */
+    outbox = writer->mailbox;
     step(false);
     /* Counted now, since the test may give new orders as soon as it has its reply. */
     const action afterwards = count_step(false);
