@@ -40,9 +40,11 @@ void bq_assign_selection(bq_state *s, bq_selection *selection, bool flat, const 
         bq_write(s, selection, single);
         return;
     }
-    bq_node *values = (flat || selection->advanced ? bq_to_typed : bq_to_element)(s, value, dtype);
+    /* NumPy takes 0-d arrays as integers, even if the request's bounds make them pickers here. */
+    const bool advanced = selection->advanced && selection->picked.rank > 0;
+    bq_node *values = (flat || advanced ? bq_to_typed : bq_to_element)(s, value, dtype);
     const bq_shape shape = bq_selection_shape(s, selection);
-    if (!flat && !selection->advanced && bq_is_sequence(value) && values->shape.rank > shape.rank)
+    if (!flat && !advanced && bq_is_sequence(value) && values->shape.rank > shape.rank)
         bq_fail(s, BQ_VALUE_ERROR, "setting an array element with a sequence");
     if (!flat && selection->whole_mask && values->shape.rank > 1)
         bq_fail(s, BQ_TYPE_ERROR,
@@ -50,7 +52,7 @@ void bq_assign_selection(bq_state *s, bq_selection *selection, bool flat, const 
                 "%d dimensions",
                 values->shape.rank);
     if (!flat)
-        bq_write(s, selection, bq_fit(s, values, &shape, selection->advanced));
+        bq_write(s, selection, bq_fit(s, values, &shape, advanced));
     else if (bq_size(&values->shape) > 0)
         bq_write(s, selection, bq_cycle(s, values, &shape));
 }
