@@ -6,10 +6,7 @@
 #include "kernels/scalar.h"
 #include "kernels/support.h"
 
-enum {
-    CPU_TILE = 512,  /* Points evaluated at once: a few steps' values fit the first cache. */
-    CPU_JOB = 65536, /* Points that are worth waking a thread for. */
-};
+enum { CPU_JOB = 65536 }; /* Points that are worth waking a thread for. */
 
 /* A value for each point of a tile. The excess keeps buffers out of each other's cache sets. */
 typedef struct {

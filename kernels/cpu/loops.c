@@ -180,17 +180,6 @@ const int64_t *cpu_index(const bk_step *step, int64_t *restrict out, const int64
     return out;
 }
 
-/* Gathers flags of 0 or 1 into the bits of a word. */
-static inline uint64_t word_of(const uint8_t flags[64]) {
-    uint64_t word = 0;
-    for (int i = 0; i < 64; i += 8) {
-        uint64_t eight;
-        memcpy(&eight, flags + i, sizeof eight);
-        word |= (le64toh(eight) * 0x0102040810204080 >> 56) << i;
-    }
-    return word;
-}
-
 VECTORISED void nonzero(uint8_t *restrict flags, const int64_t *values, int count) {
     for (int i = 0; i < count; i++)
         flags[i] = values[i] != 0;
@@ -201,7 +190,13 @@ static inline uint64_t pack_word(const uint8_t *bytes, int count) {
     uint8_t flags[64] = {0};
     for (int i = 0; i < count; i++)
         flags[i] = bytes[i] != 0;
-    return word_of(flags);
+    uint64_t word = 0;
+    for (int i = 0; i < 64; i += 8) {
+        uint64_t eight;
+        memcpy(&eight, flags + i, sizeof eight);
+        word |= (le64toh(eight) * 0x0102040810204080 >> 56) << i; /* Each byte's low bit. */
+    }
+    return word;
 }
 
 VECTORISED int64_t pack_bits(uint64_t *words, const uint8_t *bytes, int count) {
@@ -214,13 +209,13 @@ VECTORISED int64_t pack_bits(uint64_t *words, const uint8_t *bytes, int count) {
 }
 int64_t (*const cpu_pack_bits)(uint64_t *words, const uint8_t *bytes, int count) = pack_bits;
 
-/* Neighbours go to one thread, so that few cache lines are shared. */
-VECTORISED uint64_t in_share(const int64_t *offsets, int count, uint32_t share, uint32_t shares) {
-    uint8_t flags[64] = {0};
+VECTORISED int in_share(uint64_t *words, const int64_t *offsets, int count, int grain,
+                        uint32_t share, uint32_t shares) {
+    uint8_t flags[CPU_TILE];
     for (int i = 0; i < count; i++)
         flags[i] =
-            ((uint32_t)((uint64_t)offsets[i] >> 9) * 0x9e3779b9u >> 16) * shares >> 16 == share;
-    return word_of(flags);
+            ((uint32_t)((uint64_t)offsets[i] >> grain) * 0x9e3779b9u >> 16) * shares >> 16 == share;
+    return (int)cpu_pack_bits(words, flags, count);
 }
-uint64_t (*const cpu_in_share)(const int64_t *offsets, int count, uint32_t share,
-                               uint32_t shares) = in_share;
+int (*const cpu_in_share)(uint64_t *words, const int64_t *offsets, int count, int grain,
+                          uint32_t share, uint32_t shares) = in_share;

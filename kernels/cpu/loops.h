@@ -6,7 +6,10 @@
 
 #include "kernels/types.h"
 
-enum { CPU_LINE = 64 }; /* Bytes in a line of the cache. */
+enum {
+    CPU_LINE = 64,  /* Bytes in a line of the cache. */
+    CPU_TILE = 512, /* Points evaluated at once: a few steps' values fit the first cache. */
+};
 
 /* It never faults, so the address may be nonsense, as it is for an offset of BK_MISSING. */
 static inline void cpu_prefetch(const void *base, uint64_t at, size_t size) {
@@ -61,8 +64,9 @@ extern void (*const cpu_nonzero)(uint8_t *flags, const int64_t *values, int coun
 /* A bit for each byte, likewise. Returns how many are set. */
 extern int64_t (*const cpu_pack_bits)(uint64_t *words, const uint8_t *bytes, int count);
 
-/* A bit for each of up to 64 offsets that falls to one of so many threads. */
-extern uint64_t (*const cpu_in_share)(const int64_t *offsets, int count, uint32_t share,
-                                      uint32_t shares);
+/* A bit for each offset of a tile that falls to one of so many threads, which all but its lowest
+ * `grain` bits decide. Returns how many do. */
+extern int (*const cpu_in_share)(uint64_t *words, const int64_t *offsets, int count, int grain,
+                                 uint32_t share, uint32_t shares);
 
 #endif

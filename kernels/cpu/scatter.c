@@ -10,6 +10,8 @@ enum {
     ROWS_AHEAD = 8,
     ELEMENTS_PER_TICK = 1 << 14,
     CACHED_BYTES = 4 << 20, /* An update within these costs no more than reading its offset. */
+    LEAST_GRAIN = 9,        /* So that threads share few cache lines. */
+    GRAINS_BITS = 11, /* Few enough grains that sorted offsets stay in one for several tiles. */
 };
 
 typedef struct {
@@ -156,40 +158,42 @@ static void scatter_batch(scatterer *s, const batch *rows) {
 
 typedef struct {
     const bk_scatter *task;
-    int shares;
+    int shares, grain; /* Offsets that differ only in this many low bits go to one thread. */
 } deal;
 
 static void scatter_share(cpu_thread *thread, const void *context, int64_t share) {
     const deal *d = context;
     const int64_t total = d->task->target.rows, row_stride = d->task->row_stride;
-    const uint32_t shares = d->shares;
     scatterer s;
     start(&s, thread, d->task);
     int64_t mine[CPU_TILE], sources[CPU_TILE];
     int kept = 0;
-    for (int64_t first = 0; first < total;) {
-        const int count = (int)bk_min(CPU_TILE - kept, total - first);
+    for (int64_t first = 0; first < total; first += CPU_TILE) {
+        const int count = (int)bk_min(CPU_TILE, total - first);
         const int64_t *offsets = read_offsets(&s, first, count);
-        if (shares == 1)
-            scatter_batch(&s, &(batch){count, offsets, NULL, first});
-        for (int at = 0; shares > 1 && at < count; at += 64) {
-            uint64_t bits = cpu_in_share(offsets + at, (int)bk_min(64, count - at), share, shares);
-            for (; bits != 0; bits &= bits - 1, kept++) {
+        uint64_t words[CPU_TILE / 64];
+        const int taken = d->shares == 1
+                              ? count
+                              : cpu_in_share(words, offsets, count, d->grain, share, d->shares);
+        if (kept > 0 && (taken == count || kept + taken > CPU_TILE)) {
+            scatter_batch(&s, &(batch){kept, mine, sources, 0});
+            kept = 0;
+        }
+        for (int at = 0; taken < count && at < count; at += 64) {
+            for (uint64_t bits = words[at / 64]; bits != 0; bits &= bits - 1, kept++) {
                 const int i = at + __builtin_ctzll(bits);
                 mine[kept] = offsets[i];
                 sources[kept] = (first + i) * row_stride;
             }
         }
-        first += count;
-        if (kept > CPU_TILE / 2 || first == total) {
-            scatter_batch(&s, &(batch){kept, mine, sources, 0});
-            kept = 0;
-        }
+        if (taken == count)
+            scatter_batch(&s, &(batch){count, offsets, NULL, first});
     }
+    scatter_batch(&s, &(batch){kept, mine, sources, 0});
 }
 
 void cpu_scatter_alone(cpu_thread *thread, const bk_scatter *scatter) {
-    scatter_share(thread, &(deal){scatter, 1}, 0);
+    scatter_share(thread, &(deal){scatter, 1, 0}, 0);
 }
 
 /* For elements too narrow to hold their running value. A hash table of offsets leads to the first
@@ -240,7 +244,8 @@ bk_status cpu_scatter(bk_device *device, const bk_scatter *scatter) {
                                                  : scatter->ids.length * llabs(scatter->ids.stride);
     const bool shared = target->rows * bk_points(target->shape, 0, target->rank) > 2 * CPU_JOB &&
                         (is_wide(target) || span * size > CACHED_BYTES);
-    const deal d = {scatter, shared ? device->thread_count : 1};
+    const int grain = (int)bk_max(LEAST_GRAIN, 64 - __builtin_clzll(span | 1) - GRAINS_BITS);
+    const deal d = {scatter, shared ? device->thread_count : 1, grain};
     cpu_parallel(device, NULL, d.shares, scatter_share, &d);
     return BK_OK;
 }

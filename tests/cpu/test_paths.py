@@ -46,6 +46,22 @@ def test_threads_do_not_change_a_histogram(db, start_daemon):
     np.testing.assert_allclose(sums[0], np.bincount(*arguments.values()), rtol=1e-12)
 
 
+@pytest.mark.parametrize("width", [(), (16,)])
+def test_the_last_duplicate_wins_among_sorted_and_random_ids(db, width):
+    """Threads take sorted runs whole, and must first store what they have picked from others."""
+    random = np.random.default_rng(0)
+    table = np.zeros((20_000 if width else 2_000_000, *width), np.int32)
+    runs = [start + np.arange(1500) % 9 for start in random.integers(0, len(table) - 9, 30)]
+    mixed = np.concatenate(runs)
+    ids = np.concatenate([part for run in runs for part in (random.choice(mixed, 4000), run)])
+    values = np.arange(len(ids), dtype=np.int32).reshape(-1, *[1] * len(width))
+    db["table"] = table
+    db.query("table[ids] = values", ids=ids, values=values)
+    table[ids] = values
+    np.testing.assert_array_equal(db.query("table"), table)
+    del db["table"]
+
+
 @pytest.mark.parametrize("size", [2 << 20, (2 << 20) + 1, (34 << 20) + 4097])
 def test_an_array_of_huge_pages_is_whole(db, size):
     db.query("large = arange(n).astype(uint8)", n=size)
