@@ -64,9 +64,6 @@ void cpu_merge(bk_op op, int size, cpu_buffer totals[2], const char *values, int
 /* The patch's values, where they lie if they are dense and of their class's type, or else in out.
  */
 const void *cpu_load(const cpu_patch *patch, bk_dtype dtype, void *out);
-/* The offsets of up to a tile of ids, in one of the buffers or where the ids lie. */
-const int64_t *cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count,
-                            int64_t buffers[2][CPU_TILE]);
 
 void cpu_map(bk_device *device, const bk_map *map);
 bk_status cpu_reduce(bk_device *device, const bk_reduce *reduce);

@@ -6,64 +6,55 @@ enum {
     SMALL_TILE = 64, /* Below this, starting each step costs more than running it. */
     BYTES_AHEAD = 8192,
     ROWS_AHEAD = 32,
+    IDS_AT_ONCE = 4096,
 };
 
 static int64_t rows_per_job(const bk_rows *rows) {
     return 8 * CPU_JOB / bk_max(rows->row_size, CPU_LINE);
 }
 
-static inline __attribute__((always_inline)) void copy_rows(const char *table, char *to,
-                                                            const int64_t *offsets, int count,
-                                                            size_t size, const char *next_ids) {
+/* A client may be changing the ids, so the value that is bounded is the one that is used. Only a
+ * prefetch takes another look. Returns whether an id was missing. */
+static inline __attribute__((always_inline)) bool
+copy_rows(const bk_rows *rows, const volatile int64_t *ids, int count, char *to, size_t size) {
+    const char *table = rows->table;
+    const uint64_t length = rows->length, stride = rows->row_stride;
     const int ahead = (int)bk_min(bk_min(ROWS_AHEAD, count), 1 + BYTES_AHEAD / size);
+    bool missing = false;
     for (int i = 0; i < ahead; i++)
-        cpu_prefetch_row(table, offsets[i], size);
+        cpu_prefetch_row(table, ids[i] * stride, size);
     for (int i = 0; i < count; i++, to += size) {
-        cpu_prefetch(next_ids, i, sizeof(int64_t));
         if (i + ahead < count)
-            cpu_prefetch_row(table, offsets[i + ahead], size);
-        if (offsets[i] == BK_MISSING)
+            cpu_prefetch_row(table, ids[i + ahead] * stride, size);
+        int64_t id = ids[i];
+        if (__builtin_expect((uint64_t)id >= length, false) &&
+            (id = bk_bound(rows->bounds, rows->id_dtype == BK_UINT64, id, rows->length)) < 0) {
+            missing = true;
             memset(to, 0, size);
-        else
-            memcpy(to, table + offsets[i], size);
+        } else {
+            memcpy(to, table + (int64_t)(id * stride), size);
+        }
     }
+    return missing;
 }
 
-const int64_t *cpu_read_ids(cpu_thread *thread, const bk_ids *ids, int64_t first, int count,
-                            int64_t buffers[2][CPU_TILE]) {
-    const bk_step index = {.bounds = ids->bounds,
-                           .is_unsigned = ids->dtype == BK_UINT64,
-                           .length = ids->length,
-                           .stride = ids->stride};
-    const cpu_patch patch = {
-        .data = (void *)ids->data, .start = first, .across = 1, .rows = 1, .columns = count};
-    return cpu_index(&index, buffers[0], cpu_load(&patch, ids->dtype, buffers[1]), NULL, count,
-                     &thread->bad_index);
-}
-
-/* The ids are read once, into a buffer, since a client may be changing them. */
 static void gather_rows(cpu_thread *thread, const void *context, int64_t job) {
     const bk_rows *rows = context;
-    const bk_ids ids = {thread->spare, rows->id_dtype, rows->bounds, rows->length,
-                        rows->row_stride};
     const int64_t end = bk_min(rows->count, (job + 1) * rows_per_job(rows));
-    const size_t id_size = bk_dtype_size(rows->id_dtype);
-    int64_t buffers[2][CPU_TILE];
-    for (int64_t first = job * rows_per_job(rows); first < end; first += CPU_TILE) {
-        const int count = (int)bk_min(CPU_TILE, end - first);
-        const char *given = (const char *)rows->ids + first * id_size;
-        const char *next = given + count * id_size;
-        memcpy(thread->spare, given, count * id_size);
-        const int64_t *offsets = cpu_read_ids(thread, &ids, 0, count, buffers);
-        char *to = rows->output + first * rows->row_size;
-        if (rows->row_size == 2) /* A constant size makes each copy one instruction. */
-            copy_rows(rows->table, to, offsets, count, 2, next);
-        else if (rows->row_size == 4)
-            copy_rows(rows->table, to, offsets, count, 4, next);
-        else if (rows->row_size == 8)
-            copy_rows(rows->table, to, offsets, count, 8, next);
-        else
-            copy_rows(rows->table, to, offsets, count, rows->row_size, next);
+    for (int64_t first = job * rows_per_job(rows); first < end; first += IDS_AT_ONCE) {
+        const int count = (int)bk_min(IDS_AT_ONCE, end - first);
+        const cpu_patch patch = {
+            .data = (void *)rows->ids, .start = first, .across = 1, .rows = 1, .columns = count};
+        int64_t widened[IDS_AT_ONCE];
+        const int64_t *ids = cpu_load(&patch, rows->id_dtype, widened);
+        const int64_t size = rows->row_size;
+        char *to = rows->output + first * size;
+        /* A constant size makes each copy one instruction. */
+        if (size == 2   ? copy_rows(rows, ids, count, to, 2)
+            : size == 4 ? copy_rows(rows, ids, count, to, 4)
+            : size == 8 ? copy_rows(rows, ids, count, to, 8)
+                        : copy_rows(rows, ids, count, to, size))
+            thread->bad_index |= bk_bounds_fail(rows->bounds);
     }
 }
 

@@ -50,6 +50,8 @@ static void fold_points(cpu_thread *thread, const plan *p, int64_t at, int64_t e
     for (int64_t room = p->fold; at < end;) {
         int left = cpu_evaluate_next(thread, at, end);
         at += left;
+        if (p->reduce->only_checks)
+            continue;
         for (const char *values = cpu_result(thread); left > 0;) {
             const int count = (int)bk_min(left, room);
             cpu_folds[p->reduce->op](total, values, count);

@@ -18,7 +18,7 @@ typedef struct {
     cpu_thread *thread;
     const bk_scatter *task;
     int64_t width, work;
-    int64_t buffers[2][CPU_TILE];
+    int64_t widened[CPU_TILE], offsets[CPU_TILE];
 } scatterer;
 
 static void start(scatterer *s, cpu_thread *thread, const bk_scatter *task) {
@@ -48,7 +48,15 @@ static const int64_t *read_offsets(scatterer *s, int64_t first, int count) {
     tick(s, count);
     if (s->task->target.offsets != NULL)
         return s->task->target.offsets + first;
-    return cpu_read_ids(s->thread, &s->task->ids, first, count, s->buffers);
+    const bk_ids *ids = &s->task->ids;
+    const bk_step index = {.bounds = ids->bounds,
+                           .is_unsigned = ids->dtype == BK_UINT64,
+                           .length = ids->length,
+                           .stride = ids->stride};
+    const cpu_patch patch = {
+        .data = (void *)ids->data, .start = first, .across = 1, .rows = 1, .columns = count};
+    return cpu_index(&index, s->offsets, cpu_load(&patch, ids->dtype, s->widened), NULL, count,
+                     &s->thread->bad_index);
 }
 
 /* Rows to update: where each lies, and where its values start. */
