@@ -60,6 +60,13 @@ static cpu_patch step_patch(cpu_thread *thread, const bk_step *step, cpu_extent 
     return patch;
 }
 
+void cpu_prefetch_rows(const cpu_patch *patch, size_t size) {
+    for (int r = 0; patch->offsets != NULL && r < patch->rows; r++)
+        cpu_prefetch_row(patch->data,
+                         ((uint64_t)patch->offsets[r] + patch->start + r * patch->down) * size,
+                         patch->across == 1 ? patch->columns * size : 1);
+}
+
 const void *cpu_load(const cpu_patch *patch, bk_dtype dtype, void *out) {
     const int size = bk_dtype_size(dtype);
     if (patch->offsets == NULL && patch->across == 1 &&

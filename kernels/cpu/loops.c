@@ -93,9 +93,7 @@ const cpu_class_loops cpu_classes[] = {BK_CLASSES(LIST_CLASS)};
     }
 
 #define WALK_ROWS(type, present, missing)                                                          \
-    for (int r = 0; p.offsets != NULL && r < p.rows; r++)                                          \
-        cpu_prefetch_row(p.data, ((uint64_t)p.offsets[r] + p.start + r * p.down) * sizeof(type),   \
-                         p.across == 1 ? p.columns * sizeof(type) : 1);                            \
+    cpu_prefetch_rows(patch, sizeof(type));                                                        \
     for (int r = 0; r < p.rows; r++) {                                                             \
         const int64_t offset = p.offsets != NULL ? p.offsets[r] : 0;                               \
         if (offset == BK_MISSING) {                                                                \

@@ -32,6 +32,8 @@ typedef struct {
     bool scattered;
 } cpu_patch;
 
+void cpu_prefetch_rows(const cpu_patch *patch, size_t size); /* Of elements of this size. */
+
 typedef struct {
     void (*load)(const cpu_patch *patch, void *values);
     void (*store)(const cpu_patch *patch, const void *values); /* In order. */
