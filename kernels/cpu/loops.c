@@ -70,8 +70,7 @@ BK_CLASSES(DEFINE_CLASS)
 #define LIST_CLASS(cls) {sizeof(bk_##cls), repeat_##cls, select_##cls},
 const cpu_class_loops cpu_classes[] = {BK_CLASSES(LIST_CLASS)};
 
-/* Runs `present` for each `value` of the patch and its `element`, or else `missing`. Offsets and
- * values may lie in long arrays, whose next tiles are fetched meanwhile. */
+/* Runs `present` for each `value` of the patch and its `element`, or else `missing`. */
 #define WALK_SCATTERED(type, present, missing)                                                     \
     for (int r = 0; r < p.rows; r++) {                                                             \
         const int64_t *offsets = p.offsets + r * p.columns;                                        \
@@ -79,8 +78,6 @@ const cpu_class_loops cpu_classes[] = {BK_CLASSES(LIST_CLASS)};
         for (int c = 0; c < AHEAD && c < p.columns; c++)                                           \
             cpu_prefetch(p.data, at + c * p.across + offsets[c], sizeof(type));                    \
         for (int c = 0; c < p.columns; c++, value++, at += p.across) {                             \
-            cpu_prefetch(offsets, c + p.columns, sizeof *offsets);                                 \
-            cpu_prefetch(value, p.columns, sizeof *value);                                         \
             if (c + AHEAD < p.columns)                                                             \
                 cpu_prefetch(p.data, at + AHEAD * p.across + offsets[c + AHEAD], sizeof(type));    \
             if (offsets[c] == BK_MISSING) {                                                        \
@@ -122,6 +119,29 @@ const cpu_class_loops cpu_classes[] = {BK_CLASSES(LIST_CLASS)};
         WALK_ROWS(__VA_ARGS__)                                                                     \
     }
 
+/* Offsets and values may lie in long arrays, whose next tiles are fetched meanwhile. */
+#define DEFINE_SCATTER(name, type, cls, result)                                                    \
+    static inline void name##_one(type *target, int64_t offset, bk_##cls value) {                  \
+        if (offset != BK_MISSING)                                                                  \
+            target[offset] = result;                                                               \
+    }                                                                                              \
+    static void name(void *data, const int64_t *offsets, const void *values, int count) {          \
+        const bk_##cls *value = values;                                                            \
+        int64_t i = 0;                                                                             \
+        for (int first = 0; first < AHEAD && first < count; first++)                               \
+            cpu_prefetch(data, offsets[first], sizeof(type));                                      \
+        for (; i + AHEAD + 8 <= count; i += 8) {                                                   \
+            cpu_prefetch(offsets, i + count, sizeof *offsets);                                     \
+            cpu_prefetch(value, i + count, sizeof *value);                                         \
+            _Pragma("GCC unroll 8") for (int k = 0; k < 8; k++) {                                  \
+                cpu_prefetch(data, offsets[i + k + AHEAD], sizeof(type));                          \
+                name##_one(data, offsets[i + k], value[i + k]);                                    \
+            }                                                                                      \
+        }                                                                                          \
+        for (; i < count; i++)                                                                     \
+            name##_one(data, offsets[i], value[i]);                                                \
+    }
+
 /* The patch is copied so that the compiler knows that no store changes it. */
 #define DEFINE_DTYPE(name, text, type, cls)                                                        \
     VECTORISED void load_##name(const cpu_patch *patch, void *restrict values) {                   \
@@ -134,17 +154,12 @@ const cpu_class_loops cpu_classes[] = {BK_CLASSES(LIST_CLASS)};
         const bk_##cls *value = values;                                                            \
         WALK(type, *element = bk_encode_##name(*value), (void)0)                                   \
     }                                                                                              \
-    static void add_##name(const cpu_patch *patch, const void *values) {                           \
-        const cpu_patch p = *patch;                                                                \
-        const bk_##cls *value = values;                                                            \
-        WALK_SCATTERED(type,                                                                       \
-                       *element =                                                                  \
-                           bk_encode_##name(bk_op_ADD_##cls(bk_decode_##name(*element), *value)),  \
-                       (void)0)                                                                    \
-    }
+    DEFINE_SCATTER(put_##name, type, cls, bk_encode_##name(value))                                 \
+    DEFINE_SCATTER(add_##name, type, cls,                                                          \
+                   bk_encode_##name(bk_op_ADD_##cls(bk_decode_##name(target[offset]), value)))
 BK_DTYPES(DEFINE_DTYPE)
 
-#define LIST_DTYPE(name, ...) {load_##name, store_##name, add_##name},
+#define LIST_DTYPE(name, ...) {load_##name, store_##name, put_##name, add_##name},
 const cpu_dtype_loops cpu_dtypes[] = {BK_DTYPES(LIST_DTYPE)};
 
 VECTORISED bool all_within(const int64_t *indices, int count, int64_t length) {

@@ -34,10 +34,13 @@ typedef struct {
 
 void cpu_prefetch_rows(const cpu_patch *patch, size_t size); /* Of elements of this size. */
 
+/* Updates data[offsets[i]] with each value, in order. */
+typedef void cpu_scatter_loop(void *data, const int64_t *offsets, const void *values, int count);
+
 typedef struct {
     void (*load)(const cpu_patch *patch, void *values);
     void (*store)(const cpu_patch *patch, const void *values); /* In order. */
-    void (*add)(const cpu_patch *patch, const void *values);   /* In order, and scattered. */
+    cpu_scatter_loop *put, *add;
 } cpu_dtype_loops;
 
 typedef struct {

@@ -21,7 +21,7 @@ typedef struct {
     int64_t widened[CPU_TILE], offsets[CPU_TILE];
 } scatterer;
 
-static void start(scatterer *s, cpu_thread *thread, const bk_scatter *task) {
+static void begin(scatterer *s, cpu_thread *thread, const bk_scatter *task) {
     s->thread = thread;
     s->task = task;
     s->width = bk_points(task->target.shape, 0, task->target.rank);
@@ -76,12 +76,7 @@ static void scatter_column(scatterer *s, const batch *rows, int64_t element) {
     const bk_scatter *task = s->task;
     const bk_operand *base = &task->target.base;
     const int64_t column = element * task->column_stride;
-    const cpu_patch to = {.data = base->data,
-                          .start = locate(&task->target, element),
-                          .rows = 1,
-                          .columns = rows->count,
-                          .offsets = rows->offsets,
-                          .scattered = true};
+    const int64_t start = locate(&task->target, element);
     tick(s, rows->count);
     if (task->update.count == 0 || bk_only_adds(task)) {
         const bool listed = rows->sources != NULL;
@@ -94,13 +89,15 @@ static void scatter_column(scatterer *s, const batch *rows, int64_t element) {
                                 .scattered = listed};
         const cpu_dtype_loops *loops = &cpu_dtypes[base->dtype];
         const void *values = cpu_load(&from, task->dtype, s->thread->spare);
-        (task->update.count == 0 ? loops->store : loops->add)(&to, values);
+        (task->update.count == 0 ? loops->put : loops->add)((char *)base->data +
+                                                                start * bk_dtype_size(base->dtype),
+                                                            rows->offsets, values, rows->count);
         return;
     }
     for (int i = 0; i < rows->count; i++) {
         if (rows->offsets[i] == BK_MISSING)
             continue;
-        const int64_t at = to.start + rows->offsets[i];
+        const int64_t at = start + rows->offsets[i];
         const bk_cell value = bk_load(task->dtype, task->values, source_of(task, rows, i) + column);
         bk_store(base->dtype, base->data, at,
                  bk_apply_chain(&task->update, bk_load(base->dtype, base->data, at), value));
@@ -173,7 +170,7 @@ static void scatter_share(cpu_thread *thread, const void *context, int64_t share
     const deal *d = context;
     const int64_t total = d->task->target.rows, row_stride = d->task->row_stride;
     scatterer s;
-    start(&s, thread, d->task);
+    begin(&s, thread, d->task);
     int64_t mine[CPU_TILE], sources[CPU_TILE];
     int kept = 0;
     for (int64_t first = 0; first < total; first += CPU_TILE) {
@@ -215,7 +212,7 @@ static bk_status scatter_carrying(bk_device *device, const bk_scatter *task) {
     if (status != BK_OK)
         return status;
     scatterer s;
-    start(&s, device->threads, task);
+    begin(&s, device->threads, task);
     int64_t *first = scratch, *next = first + slots, *offsets = next + rows;
     for (int64_t row = 0, count; row < rows; row += count) {
         count = bk_min(CPU_TILE, rows - row);
