@@ -24,7 +24,7 @@
 
 enum {
     DEFAULT_SPIN_US = 200,
-    YIELD_AFTER_US = 100,
+    YIELD_AFTER_US = 20, /* Any later, and more clients than cores crowd the daemon out. */
     LOOK_EVERY_US = 500, /* At the socket, while polling: only that can say that it has ended. */
     SPIN_NEEDS_CPUS = 4, /* The client, the supervisor and a worker all poll. */
     FIRST_WINDOW = 16,   /* Until the daemon has stated its limit. */
