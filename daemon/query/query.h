@@ -2,7 +2,10 @@
  *
  * The supervisor and the worker run the same evaluator. The worker gives it an engine, which
  * carries the tasks out. The supervisor gives it none, and so learns all that shapes, dtypes and
- * literals decide: the same errors in the same words, without a device. */
+ * literals decide: the same errors in the same words, without a device.
+ *
+ * Workers reuse plans, so tasks may depend on an array's address only through its alignment to 16.
+ */
 #ifndef BULKHEAD_QUERY_QUERY_H
 #define BULKHEAD_QUERY_QUERY_H
 

@@ -2,11 +2,14 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <linux/mman.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "kernels/cpu/cpu.h"
+
+#ifndef MADV_COLLAPSE /* The headers may be older than the kernel. */
+#define MADV_COLLAPSE 25
+#endif
 
 enum {
     HUGE_PAGE = 2 << 20,
