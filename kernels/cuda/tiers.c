@@ -136,7 +136,7 @@ void gpu_close_tiers(bk_device *device) {
     pthread_mutex_unlock(&tiers->lock);
     pthread_join(tiers->thread, NULL);
     while (tiers->table != NULL)
-        forget(device, tiers->table);
+        forget(device, tiers->table); /* NOLINT(clang-analyzer-unix.Malloc): the head moves. */
     free(tiers->cache_dir);
     free(tiers);
 }
