@@ -5,4 +5,5 @@ target_link_options(worker-mortal PRIVATE LINKER:--wrap=bk_run,--wrap=bk_probe_w
 target_sources(supervisor-mortal PRIVATE mortal.c)
 target_link_options(
   supervisor-mortal PRIVATE
-  LINKER:--wrap=write,--wrap=pwrite,--wrap=fsync,--wrap=renameat,--wrap=unlinkat,--wrap=sendmsg)
+  LINKER:--wrap=write,--wrap=pwrite,--wrap=fsync,--wrap=renameat,--wrap=unlinkat,--wrap=sendmsg
+  LINKER:--wrap=mailbox_put)

@@ -13,6 +13,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "proto/mailbox.h"
+
 typedef enum { NOTHING, KILL, FILL_DISK, STALL } action;
 
 /* Only the disk's steps count, unless every_step is set. */
@@ -42,6 +44,15 @@ static bool step(bool on_disk, bool needs_room) {
         return true;
     errno = ENOSPC;
     return false;
+}
+
+bool __real_mailbox_put(mailbox box, const void *bytes, size_t size);
+bool __wrap_mailbox_put(mailbox box, const void *bytes, size_t size);
+
+/* If it is shut, the step is the sendmsg that follows. */
+bool __wrap_mailbox_put(mailbox box, const void *bytes, size_t size) {
+    return box.header != NULL && box.header->state % 2 == 1 && step(false, false) &&
+           __real_mailbox_put(box, bytes, size);
 }
 
 #define WRAP(type, name, parameters, arguments, on_disk, needs_room)                               \
