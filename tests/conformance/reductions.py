@@ -102,10 +102,10 @@ def at(ufunc, array, key, values, bounds):
     weak = type(values) in NUMBERS
     nothing = np.zeros(0, np.float32 if array.dtype == BFLOAT16 else array.dtype)
     ufunc(nothing, values if weak else np.zeros(0, np.asarray(values).dtype), out=nothing)
-    if weak:  # Versions of ml_dtypes disagree on what a number and a bfloat16 promote to.
-        values = np.array(
-            values, BFLOAT16 if array.dtype == BFLOAT16 else np.result_type(array, values)
-        )
+    if weak and array.dtype == BFLOAT16:  # Versions of ml_dtypes disagree on untyped numbers.
+        values = np.array(values).astype(BFLOAT16)
+    elif weak:
+        values = np.array(values, np.result_type(array, values))
     values = np.array(values, order="C")
     if values.dtype == BFLOAT16:
         values = values.astype(np.float32)
