@@ -75,9 +75,8 @@ static void queue_trim(frame_queue *queue) {
     }
 }
 
-static bool within_limits(uint32_t max_message, size_t message_size, size_t payload_size) {
-    return message_size <= (max_message != 0 ? max_message : FRAME_MAX_MESSAGE) &&
-           payload_size <= FRAME_MAX_PAYLOAD;
+static bool within_limits(size_t message_size, size_t payload_size) {
+    return message_size <= FRAME_MAX_MESSAGE && payload_size <= FRAME_MAX_PAYLOAD;
 }
 
 /* The size of the frame at the head: 0 if its header is incomplete, or -EMSGSIZE. */
@@ -88,7 +87,7 @@ static ssize_t peek_header(const frame_reader *reader, frame *out) {
     memcpy(sizes, reader->queue.data + reader->queue.head, sizeof sizes);
     out->message_size = le32toh(sizes[0]);
     out->payload_size = le32toh(sizes[1]);
-    if (!within_limits(reader->max_message, out->message_size, out->payload_size))
+    if (!within_limits(out->message_size, out->payload_size))
         return -EMSGSIZE;
     return (ssize_t)FRAME_HEADER_SIZE + out->message_size + out->payload_size;
 }
@@ -244,7 +243,7 @@ static void drop_first_fd(frame_writer *writer) {
 
 int frame_reserve_bytes(frame_writer *writer, size_t message_size, size_t payload_size, int fd,
                         uint8_t **message) {
-    if (!within_limits(writer->max_message, message_size, payload_size))
+    if (!within_limits(message_size, payload_size))
         return -EMSGSIZE;
     const size_t size = FRAME_HEADER_SIZE + message_size + payload_size;
     if (!queue_reserve(&writer->queue, size))

@@ -39,10 +39,8 @@ typedef struct {
 /* Reading. */
 
 typedef struct {
-    uint32_t max_message;    /* The caller may set this. 0 means FRAME_MAX_MESSAGE. */
     void (*discard)(int fd); /* The caller may set this, to close unwanted fds in its own way. */
-    bool polls; /* The caller may set this, to have a read that brings bytes leave the mailbox open.
-                 */
+    bool polls; /* And this, so that a read that brings bytes leaves the mailbox open. */
     mailbox mailbox;
     frame_queue queue;
     uint64_t current; /* Where the latest frame began. */
@@ -56,8 +54,8 @@ typedef struct {
 /* Reads once, which ends the life of earlier frames. Returns the number of bytes, 0 at the end of
  * the stream, -EAGAIN if there are none yet, or -EMFILE if an fd was lost or too many came. */
 ssize_t frame_receive(frame_reader *reader, int socket);
-void frame_use_mailbox(frame_reader *reader,
-                       mailbox box); /* The writer has had it from the start. */
+/* The writer must have had it from the start. */
+void frame_use_mailbox(frame_reader *reader, mailbox box);
 /* Opens or shuts the mailbox, and returns whether bytes wait in it. The caller may sleep only while
  * it is shut and empty, as it is after -EAGAIN. */
 bool frame_has_mail(frame_reader *reader, bool open);
@@ -78,10 +76,8 @@ void frame_reader_free(frame_reader *reader);
 /* Writing. */
 
 typedef struct {
-    uint32_t max_message; /* As for the reader. */
-    mailbox mailbox;      /* The caller may set this, before anything is sent. */
+    mailbox mailbox; /* The caller may set this, before anything is sent. */
     frame_queue queue;
-
     struct frame_fd *first_fd, *last_fd;
 } frame_writer;
 

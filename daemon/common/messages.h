@@ -69,8 +69,7 @@ typedef struct {
     union {
         query_order *query; /* Of an evaluation or a kernel. */
         int64_t create;     /* An array of this size. */
-        uint64_t
-            check; /* That this memory is mapped. With 0, only that earlier commands are over. */
+        uint64_t check;     /* That this memory is mapped, or with 0, nothing. */
         struct {
             memory_place to, from;
             int64_t size;

@@ -2,7 +2,10 @@
 #ifndef BULKHEAD_COMMON_WIRE_H
 #define BULKHEAD_COMMON_WIRE_H
 
+#include <string.h>
+
 #include "daemon/query/query.h"
+#include "formats/formats.h"
 #include "proto/bulkhead.pb-c.h"
 #include "proto/frame.h"
 
@@ -31,6 +34,13 @@ static inline Bulkhead__Array wire_array(bq_array *layout) {
     array.dtype = (Bulkhead__Dtype)(layout->dtype + 1);
     array.n_shape = (size_t)layout->rank;
     array.shape = (uint64_t *)layout->shape;
+    return array;
+}
+
+/* As an array file describes it. */
+static inline af_array file_array(const bq_array *layout) {
+    af_array array = {.dtype = (Bulkhead__Dtype)(layout->dtype + 1), .rank = layout->rank};
+    memcpy(array.shape, layout->shape, layout->rank * sizeof layout->shape[0]);
     return array;
 }
 

@@ -154,11 +154,8 @@ static void answer(request *r, const char *failure) {
 
 static void end_saving(bool ok, const char *why) {
     char failure[WHY_SIZE + 64];
-    for (item *each = run.next.items; each < run.next.items + run.next.count; each++) {
-        if (each->array != NULL)
-            each->array->pinned = false;
-        array_drop(each->array);
-    }
+    for (item *each = run.next.items; each < run.next.items + run.next.count; each++)
+        item_unpin(each);
     manifest_free(&run.next);
     if (on_stopped == NULL)
         claims_open();

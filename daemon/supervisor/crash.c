@@ -231,9 +231,7 @@ static size_t keep_operand(crash *c, const request *r, const binding *bound, jso
              (int)json_object_array_length(json_object_object_get(c->index, "operands")));
     operand *each = &c->operands[c->operand_count++];
     *each = (operand){.row = row, .file = add_file(c, name, data, size)};
-    af_array *header = &each->file->array;
-    *header = (af_array){.dtype = (Bulkhead__Dtype)(layout->dtype + 1), .rank = layout->rank};
-    memcpy(header->shape, layout->shape, layout->rank * sizeof layout->shape[0]);
+    each->file->array = file_array(layout);
 
     /* What the client sent is its own again after the reply, so a payload's worth is taken now. */
     if (size == 0 || bound->wire.place.memory == 0) {

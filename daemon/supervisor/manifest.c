@@ -9,6 +9,7 @@
 #include "daemon/supervisor/config.h"
 #include "daemon/supervisor/json.h"
 #include "daemon/supervisor/shelf.h"
+#include "formats/report.h"
 
 enum { MANIFEST_VERSION = 1 };
 
@@ -68,22 +69,17 @@ bool manifest_write(int fd, const manifest *from) {
     return ok;
 }
 
-static const char *text_at(json_object *parent, const char *key) {
-    json_object *value = json_object_object_get(parent, key);
-    return json_object_is_type(value, json_type_string) ? json_object_get_string(value) : "";
-}
-
 static int64_t number_at(json_object *parent, const char *key) {
     return json_object_get_int64(json_object_object_get(parent, key));
 }
 
 static uint64_t hex_at(json_object *parent, const char *key) {
-    return strtoull(text_at(parent, key), NULL, 16);
+    return strtoull(report_text(parent, key), NULL, 16);
 }
 
 static bool read_item(json_object *row, item *to) {
     saved *s = &to->saved;
-    const char *name = text_at(row, "name"), *file = text_at(row, "file");
+    const char *name = report_text(row, "name"), *file = report_text(row, "file");
     json_object *shape = json_object_object_get(row, "shape");
     to->name = must_copy(name, strlen(name));
     if (name[0] == '\0' || strlen(name) > MAX_NAME_SIZE || !text_is_valid(name, strlen(name)) ||
@@ -92,7 +88,7 @@ static bool read_item(json_object *row, item *to) {
         json_object_array_length(shape) > BK_MAX_RANK)
         return false;
     memcpy(s->file, file, strlen(file) + 1);
-    while (strcmp(bq_dtype_name(s->layout.dtype), text_at(row, "dtype")) != 0)
+    while (strcmp(bq_dtype_name(s->layout.dtype), report_text(row, "dtype")) != 0)
         if (++s->layout.dtype == BK_DTYPE_COUNT)
             return false;
     s->layout.rank = (int)json_object_array_length(shape);
@@ -132,6 +128,13 @@ manifest_status manifest_read(int fd, manifest *out, char why[WHY_SIZE]) {
     }
     json_object_put(root);
     return status;
+}
+
+void item_unpin(item *each) {
+    if (each->array != NULL)
+        each->array->pinned = false;
+    array_drop(each->array);
+    each->array = NULL;
 }
 
 void manifest_free(manifest *held) {

@@ -71,15 +71,8 @@ static void choose_file(item *each, item **earlier) {
     }
 }
 
-static void unpin(item *each) {
-    if (each->array != NULL)
-        each->array->pinned = false;
-    array_drop(each->array);
-    each->array = NULL;
-}
-
 static void release(void *each) {
-    unpin(each);
+    item_unpin(each);
     claims_review();
 }
 
@@ -87,7 +80,7 @@ static void release_unchanged(void *next) {
     const manifest *m = next;
     for (item *each = m->items; each < m->items + m->count; each++)
         if (!each->is_new)
-            unpin(each);
+            item_unpin(each);
     claims_review();
 }
 
@@ -101,8 +94,7 @@ static bool write_all(int fd, const uint8_t *data, int64_t size) {
 static bool write_array(item *each, char why[WHY_SIZE]) {
     saved *s = &each->saved;
     const int64_t total = layout_size(&s->layout);
-    af_array header = {.dtype = (Bulkhead__Dtype)(s->layout.dtype + 1), .rank = s->layout.rank};
-    memcpy(header.shape, s->layout.shape, s->layout.rank * sizeof header.shape[0]);
+    const af_array header = file_array(&s->layout);
     XXH3_state_t *sum = XXH3_createState();
     if (sum == NULL)
         abort();

@@ -40,6 +40,7 @@ typedef enum { MANIFEST_OK, MANIFEST_DAMAGED, MANIFEST_UNREADABLE } manifest_sta
 manifest_status manifest_read(int fd, manifest *out, char why[WHY_SIZE]);
 bool manifest_write(int fd, const manifest *from); /* Sets errno if it fails. */
 void manifest_free(manifest *held);
+void item_unpin(item *each); /* Gives up its array, if it has one. Only on the loop's thread. */
 
 /* shelf.c */
 

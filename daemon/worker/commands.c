@@ -16,9 +16,8 @@
 
 enum {
     REST_AFTER_NS = 999999999,
-    LOOK_EVERY_NS =
-        1000000,           /* At the socket, while polling: only that can say that it has ended. */
-    PASS_AFTER_NS = 30000, /* A job shorter than this is not worth passing. */
+    LOOK_EVERY_NS = 1000000, /* At the socket, which alone shows the end of the stream. */
+    PASS_AFTER_NS = 30000,   /* A job shorter than this is not worth passing. */
     NAP_AFTER_NS = 5000000,
     NAP_NS = 50000,
 };

@@ -105,17 +105,8 @@ static bool place_in_output(evaluation *state, bq_array *array, placed_array *re
 }
 
 static bool place_in_payload(evaluation *state, bq_array *array, placed_array *result) {
-    const int64_t offset = round_up(state->payload_size, RESULT_ALIGNMENT);
-    if (layout_size(array) > FRAME_MAX_PAYLOAD - offset)
-        return false;
-    /* The gap would otherwise show an earlier request's result. */
-    memset(state->work->lane->out.host + state->payload_size, 0,
-           (size_t)(offset - state->payload_size));
-    result->place = PLACED_IN_PAYLOAD;
-    result->at = (uint64_t)offset;
-    state->payload_size = offset + layout_size(array);
-    array->data = state->work->lane->out.address + offset;
-    return true;
+    array->data = job_place_in_payload(state->work, result, &state->payload_size);
+    return array->data != NULL;
 }
 
 static bool place_in_handle(evaluation *state, bq_array *array, placed_array *result) {

@@ -71,6 +71,19 @@ bool job_wait(job *work) {
     return ok;
 }
 
+void *job_place_in_payload(const job *work, placed_array *result, int64_t *payload_size) {
+    const int64_t size = layout_size(&result->layout);
+    const int64_t offset = round_up(*payload_size, RESULT_ALIGNMENT);
+    if (size > FRAME_MAX_PAYLOAD - offset)
+        return NULL;
+    /* The gap would otherwise show an earlier request's result. */
+    memset(work->lane->out.host + *payload_size, 0, (size_t)(offset - *payload_size));
+    result->place = PLACED_IN_PAYLOAD;
+    result->at = (uint64_t)offset;
+    *payload_size = offset + size;
+    return work->lane->out.address + offset;
+}
+
 void job_finish(job *work, const job_done *done, size_t payload_size) {
     worker_report report = {.kind = REPORT_DONE};
     if (work->code != 0) {

@@ -22,7 +22,6 @@ typedef struct {
     job *work;
     const query_order *order;
     bk_parameter parameters[BK_MAX_PARAMETERS];
-
     mapping *made[BK_MAX_PARAMETERS]; /* For an output or a sent array, unless it is empty. */
 } call;
 
@@ -86,7 +85,6 @@ static bool pass(call *state, int index) {
     job *work = state->work;
     const variable_order *wire = state->order->variables[index];
     bk_parameter *parameter = &state->parameters[index];
-
     if (wire->kind == BQ_NUMBER) {
         pass_number(parameter, wire);
         return true;
@@ -175,18 +173,10 @@ static bool launch(call *state) {
 
 /* Returns false if it does not fit. */
 static bool put_in_payload(call *state, int index, placed_array *array, int64_t *used) {
-    const int64_t size = layout_size(&array->layout);
-    const int64_t offset = round_up(*used, RESULT_ALIGNMENT);
-    if (size > FRAME_MAX_PAYLOAD - offset)
-        return false;
-    memset(self.main.out.host + *used, 0, (size_t)(offset - *used));
-    array->place = PLACED_IN_PAYLOAD;
-    array->at = (uint64_t)offset;
-    *used = offset + size;
-    if (state->made[index] != NULL)
-        job_copy(state->work, self.main.out.address + offset, state->made[index]->device.writable,
-                 size);
-    return true;
+    void *to = job_place_in_payload(state->work, array, used);
+    if (to != NULL && state->made[index] != NULL)
+        job_copy(state->work, to, state->made[index]->device.writable, layout_size(&array->layout));
+    return to != NULL;
 }
 
 static void deliver(call *state) {

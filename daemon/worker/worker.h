@@ -87,6 +87,8 @@ bool job_wanted(job *work);                  /* False if the supervisor has with
 bool job_start(job *work, const bk_task *task);
 bool job_copy(job *work, void *to, const void *from, int64_t size);
 bool job_wait(job *work);
+/* Adds a result to the payload. Returns where tasks must put it, or NULL if it does not fit. */
+void *job_place_in_payload(const job *work, placed_array *result, int64_t *payload_size);
 /* Sends done, or else the job's failure. The payload is the first bytes of its lane's out. */
 void job_finish(job *work, const job_done *done, size_t payload_size);
 

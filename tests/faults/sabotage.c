@@ -3,14 +3,13 @@
  * A step is the moment before or after a task, a wait or a report. $BULKHEAD_SABOTAGE names a file
  * of orders, which the test and every worker map. The first order that is left counts steps down,
  * across workers, and is carried out at zero. */
-#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "kernels/kernels.h"
 #include "proto/frame.h"
+#include "tests/faults/orders.h"
 
 typedef enum { NOTHING, KILL, FAULT, HANG, BUSY, LOSE, FAIL, GARBLE } action;
 
@@ -95,12 +94,9 @@ static bk_status step(bool before_task) {
 }
 
 bk_status __wrap_bk_open(const bk_options *options, bk_device **out) {
-    const char *path = getenv("BULKHEAD_SABOTAGE");
-    const int fd = path != NULL ? open(path, O_RDWR | O_CLOEXEC) : -1;
-    plot = mmap(NULL, sizeof *plot, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (plot == MAP_FAILED || plot->refuse_start)
+    plot = map_orders("BULKHEAD_SABOTAGE", sizeof *plot);
+    if (plot->refuse_start)
         _exit(3);
-    close(fd);
     counters = options->counters;
     opened = false;
     const bk_status status = __real_bk_open(options, out); /* It runs tasks of its own. */

@@ -2,13 +2,12 @@
  *
  * $BULKHEAD_TEAR names a file that the test and every worker map. It has a number of tasks to let
  * pass before the first death, and another before the second. A negative one is never reached. */
-#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "kernels/kernels.h"
+#include "tests/faults/orders.h"
 
 static struct { int32_t deaths, tasks[2]; } * plan;
 
@@ -20,12 +19,7 @@ bk_status __wrap_bk_probe_with(bk_device *device, int64_t *host, void *address);
 bk_status __wrap_bk_run(bk_device *device, const bk_task *task);
 
 __attribute__((constructor)) static void map_plan(void) {
-    const char *path = getenv("BULKHEAD_TEAR");
-    const int fd = path != NULL ? open(path, O_RDWR | O_CLOEXEC) : -1;
-    plan = mmap(NULL, sizeof *plan, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (plan == MAP_FAILED)
-        abort();
-    close(fd);
+    plan = map_orders("BULKHEAD_TEAR", sizeof *plan);
 }
 
 /* Only these kinds of task store to an array or to the journal. */

@@ -3,17 +3,16 @@
  * A step is the moment before any call by which it changes a file or tells another process
  * anything. $BULKHEAD_MORTAL names a file that the test and the supervisor map, with the orders. */
 #include <errno.h>
-#include <fcntl.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "proto/mailbox.h"
+#include "tests/faults/orders.h"
 
 typedef enum { NOTHING, KILL, FILL_DISK, STALL } action;
 
@@ -21,12 +20,7 @@ typedef enum { NOTHING, KILL, FILL_DISK, STALL } action;
 static struct { _Atomic int32_t action, steps, every_step, carried_out; } * plot;
 
 __attribute__((constructor)) static void map_plot(void) {
-    const char *path = getenv("BULKHEAD_MORTAL");
-    const int fd = path != NULL ? open(path, O_RDWR | O_CLOEXEC) : -1;
-    plot = mmap(NULL, sizeof *plot, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (plot == MAP_FAILED)
-        abort();
-    close(fd);
+    plot = map_orders("BULKHEAD_MORTAL", sizeof *plot);
 }
 
 /* Returns false if the call must fail. A disk stays full, or stalled, until the order is lifted. */
