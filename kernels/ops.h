@@ -195,6 +195,8 @@ BK_INLINE bk_class bk_dtype_class(bk_dtype dtype) {
     X(SHL_I, I, I, (uint64_t)b < 64 ? (bk_I)((uint64_t)a << b) : 0)                                \
     X(SHR_I, I, I, a >> ((uint64_t)b < 64 ? b : 63))                                               \
     X(SHR_U, I, I, (uint64_t)b < 64 ? (bk_I)((uint64_t)a >> b) : 0)                                \
+    /* Of such words, the least has the largest a, and then the least b. Each has 32 bits. */      \
+    X(PLACED_I, I, I, (bk_I)((uint64_t)~a << 32 | (uint32_t)b))                                    \
     X(NEG_I, I, I, (bk_I)(0 - (uint64_t)a))                                                        \
     X(ABS_I, I, I, a < 0 ? (bk_I)(0 - (uint64_t)a) : a)                                            \
     X(INVERT_I, I, I, ~a)                                                                          \

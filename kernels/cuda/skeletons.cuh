@@ -300,6 +300,13 @@ struct Folder {
         total = P::fold(job, total, value);
     }
 
+    GPU_INLINE void add_group(const Value (&values)[P::LANES], bool wanted) {
+        Value before[OUTPUTS];
+        GPU_EACH(lane, OUTPUTS) before[lane] = totals[lane];
+        GPU_EACH(lane, P::LANES) add(lane, values[lane]);
+        GPU_EACH(lane, OUTPUTS) totals[lane] = wanted ? totals[lane] : before[lane];
+    }
+
     /* Folds every `every`th run of [begin, end), starting with the `first`th. */
     GPU_INLINE void fold_points(Index origin, Index begin, Index end, Index first, Index every) {
         const Index run = P::run(job), width = P::across(job) ? Index(fold.width.value) : 1;
@@ -317,10 +324,7 @@ struct Folder {
                 P::evaluate(job, places, results);
                 GPU_EACH(u, P::UNROLL) {
                     bad_index |= results[u].bad_index;
-                    GPU_EACH(lane, P::LANES) {
-                        add(lane, i + u * step < whole ? results[u].values[lane]
-                                                       : from_cell(fold.task.identity));
-                    }
+                    add_group(results[u].values, i + u * step < whole);
                 }
             }
         }

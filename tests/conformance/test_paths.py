@@ -38,6 +38,7 @@ OPERANDS = {
     "x": lambda r: whole(r, MANY),
     "big": lambda r: whole(r, UNCACHED, dtype=np.int32),
     "doubles": lambda r: whole(r, MANY, dtype=np.float64),
+    "words": lambda r: r.choice(np.array([0, 1, 2**31 - 1, 2**31, 2**32 - 1], np.uint32), MANY),
     "bins": lambda r: whole(r, 16),
     "v": lambda r: whole(r, MANY),
     "uniform": lambda r: r.integers(-MANY, MANY, MANY),
@@ -89,6 +90,8 @@ PATHS = {
     "gather of rows": "out[...] = emb[bags[:, 0]]",
     "transpositions": "even.T, odd.T, odd.T[1:] + odd[:, 1:].T, odd[:0:-1].T",
     "folds in two passes": "doubles.sum(), odd.reshape(-1, 5).max(axis=0), x.argmax()",
+    "places of extremes": "words.argmax(), words.argmin(), words.view(int32).argmin(),"
+    " words.view(int32).argmax(), words.view(float32).argmin(), odd.argmin(axis=0)",
     "fold of a gather": "count_nonzero(x[uniform] < 50)",
     "fold into a target": "out[...] = emb[bags].sum(axis=1)",
     "fold into a target, refused": "out[...] = emb[bad_bags].sum(axis=1)",

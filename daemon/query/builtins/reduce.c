@@ -182,20 +182,20 @@ static bq_value call_count_nonzero(BQ_ARGS) {
     return bq_reduction_result(s, &plan, bq_fold_terms(s, &plan, BQ_ADD, ones, BK_INT64));
 }
 
-/* One pass, for elements of up to 4 bytes and places below 2^31. It takes the largest of rank *
- * 2^31
- * - place, whose low bits then give the place. A NaN has the highest rank. */
+/* One pass, for elements of up to 4 bytes and places below 2^32. Each element's rank and place make
+ * a word, and the least word ends in the answer. A NaN has the highest rank. */
 static bq_node *place_of_extreme(bq_state *s, const bq_reduction *plan, const bq_shape *folded,
                                  bool least) {
-    bq_node *rank = plan->array, *last = bq_int64(s, INT32_MAX);
+    bq_node *rank = plan->array;
+    const bk_op op = rank->dtype == BK_UINT32 ? BK_MIN_U : BK_MIN_I;
     if (bq_dtype_family(rank->dtype) == BQ_FLOATING)
         rank = bq_apply(s, BK_RANK_F, least ? bq_apply(s, BK_NEG_F, rank, NULL) : rank, NULL);
     else if (least)
-        rank = bq_apply(s, BK_NEG_I, rank, NULL);
-    bq_node *words = bq_apply(s, BK_SUB_I, bq_apply(s, BK_SHL_I, rank, bq_int64(s, 31)),
-                              bq_positions(s, folded));
-    bq_node *best = bq_fold_terms(s, plan, BQ_MAXIMUM, words, BK_INT64);
-    return bq_apply(s, BK_AND_I, bq_apply(s, BK_NEG_I, best, NULL), last);
+        rank = bq_apply(s, BK_INVERT_I, rank, NULL);
+    bq_node *words = bq_apply(s, BK_PLACED_I, rank, bq_positions(s, folded));
+    bq_node *best = bq_fold(s, words, plan->kept, op, BK_INT64, NULL);
+    bq_deferred_fold(best)->finish = BK_WRAP_UINT32;
+    return best;
 }
 
 /* As a search for the best one along the last axis. A NaN has the highest rank. */
@@ -216,10 +216,13 @@ static bq_value call_arg_extreme(BQ_ARGS) {
     if (plan.count == 0)
         bq_fail(s, BQ_VALUE_ERROR, "a zero-size array has no %s", bq_ufunc_name(s, variant));
     const bq_shape folded = bq_axes(&plan.array->shape, plan.kept, plan.array->shape.rank);
+    const bq_shape kept = bq_axes(&plan.array->shape, 0, plan.kept);
+    if (variant < BQ_FMIN && (folded.rank == 0 || bq_size(&kept) == 0))
+        return bq_reduction_result(s, &plan, bq_zeros(s, BK_INT64, &kept));
     if (variant < BQ_FMIN && folded.rank == 1 && bq_has_many_scores(plan.array))
         return bq_reduction_result(s, &plan,
                                    search_for_extreme(s, plan.array, variant == BQ_MINIMUM));
-    if (variant < BQ_FMIN && bk_dtype_size(array->dtype) <= 4 && plan.count <= INT32_MAX)
+    if (variant < BQ_FMIN && bk_dtype_size(array->dtype) <= 4 && plan.count <= UINT32_MAX)
         return bq_reduction_result(s, &plan,
                                    place_of_extreme(s, &plan, &folded, variant == BQ_MINIMUM));
     bq_node *best = bq_fold_terms(s, &plan, variant, plan.array, array->dtype);

@@ -11,8 +11,11 @@
 enum { FOLD_SCRATCH = 1 << 20 };
 enum { PRODUCT_GAIN = 64 }; /* Terms of a row sum that count as one element against the limit. */
 
-static bk_reduce describe(bk_op op, bk_dtype dtype) {
-    bk_reduce reduce = {.op = op, .identity = bk_identity(op), .dtype = dtype};
+static bk_reduce describe(bk_op op, bk_op finish, bk_dtype dtype) {
+    bk_reduce reduce = {.op = op,
+                        .identity = bk_identity(op),
+                        .finish = {finish != BK_SAME, {finish}},
+                        .dtype = dtype};
     bq_chain_cast(&reduce.finish, bq_op_dtype(op), dtype);
     return reduce;
 }
@@ -26,7 +29,7 @@ void bq_run_fold(bq_state *s, const bq_folding *fold, const bq_node *destination
         return;
     const bq_segments *segments = &fold->segments;
     bq_compiler compiler;
-    bk_reduce reduce = describe(fold->op, fold->work.outcome->dtype);
+    bk_reduce reduce = describe(fold->op, fold->finish, fold->work.outcome->dtype);
     reduce.program = &compiler.program;
     reduce.only_checks = fold->only_checks;
     bq_begin_program(&compiler, &fold->terms->shape);
@@ -61,7 +64,7 @@ bq_node *bq_fold(bq_state *s, bq_node *node, int kept, bk_op op, bk_dtype dtype,
                  const bq_segments *segments) {
     const bq_shape shape = bq_axes(&node->shape, 0, kept);
     if (bq_size(&node->shape) == 0) {
-        const bk_reduce reduce = describe(op, dtype);
+        const bk_reduce reduce = describe(op, BK_SAME, dtype);
         bq_node *empty = bq_zeros(s, dtype, &shape);
         empty->step.constant = bk_apply_chain(&reduce.finish, reduce.identity, reduce.identity);
         return empty;

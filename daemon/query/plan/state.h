@@ -83,6 +83,7 @@ typedef struct {
     int kept;
     bk_op op;
     bq_segments segments; /* Zeros if it has none. */
+    bk_op finish;         /* Applied to each total, unless it is BK_SAME. It keeps the class. */
     bool only_checks;
     bool as_product; /* If it is a row sum it runs as a product, and is not carried in 64 bits. */
     bool in_search;  /* It and the folds that it reads have been marked so for a search. */
