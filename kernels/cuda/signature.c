@@ -59,9 +59,17 @@ static int count_lanes(const walk *w, const bk_task *task, bool across) {
     return lanes;
 }
 
+/* Whether one group of points gives a thread enough to do. Bisections cannot overlap at all. */
+static bool is_long(const bk_program *program) {
+    for (int s = 0; s < program->step_count; s++)
+        if (program->steps[s].kind == BK_SEARCH)
+            return true;
+    return program->step_count >= LONG_PROGRAM;
+}
+
 static int count_groups(const walk *w, const bk_task *task, int lanes) {
     const bk_program *program = w->program;
-    if (program->step_count >= LONG_PROGRAM)
+    if (is_long(program))
         return 1;
     if (task->kind == BK_REDUCE)
         return lanes > 4 ? 2 : 4;
