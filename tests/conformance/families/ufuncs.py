@@ -48,10 +48,13 @@ def _logical(ufunc):
 
 def _select(conditions, choices, default=0):
     """NumPy refuses an untyped integer among unsigned choices."""
-    dtype = np.result_type(*(x if np.isscalar(x) else np.asarray(x) for x in choices), default)
-    return np.select(
-        conditions, [np.asarray(x, dtype) for x in choices], np.asarray(default, dtype)
-    )
+
+    def choose(*values):
+        dtype = np.result_type(*(x if np.isscalar(x) else np.asarray(x) for x in values))
+        *typed, otherwise = (np.asarray(x, dtype) for x in values)
+        return np.select(conditions, typed, otherwise)
+
+    return widened(choose)(*choices, default)
 
 
 def _power(a, b):
