@@ -6,7 +6,7 @@
 #ifndef BULKHEAD_KERNELS_ROWS_H
 #define BULKHEAD_KERNELS_ROWS_H
 
-#include "kernels/types.h"
+#include "kernels/scalar.h"
 
 /* Wider rows are better shared between many threads, which the general map does. */
 enum { BK_MAX_ROW_SIZE = 32768 };
@@ -45,14 +45,30 @@ BK_INLINE bool bk_match_probe(const bk_program *program, bk_rows *rows) {
             check->bounds == BK_STRICT && check->stride == 1 && check->length == check[1].length);
 }
 
-/* What the table says of an id, as an int64 index that is yet to be bounded. */
-BK_INLINE int64_t bk_find_row(const bk_rows *rows, int64_t id, bool *bad_index) {
-    const int64_t found = bk_look_up(rows->index, (int64_t)1 << rows->slot_bits, id,
-                                     rows->refuses_top_bit ? BK_MISSING : 0);
+BK_INLINE int64_t bk_index_slots(const bk_rows *rows) {
+    return (int64_t)1 << rows->slot_bits;
+}
+
+/* Turns what the index says of a key into an int64 id that is yet to be bounded. */
+BK_INLINE int64_t bk_check_found(const bk_rows *rows, int64_t found, bool *bad_index) {
     if (!rows->must_find || (found >= 0 && found < rows->length))
         return found;
     *bad_index = true;
     return BK_MISSING;
+}
+
+BK_INLINE int64_t bk_find_row(const bk_rows *rows, int64_t key, bool *bad_index) {
+    const int64_t refused = rows->refuses_top_bit ? BK_MISSING : 0;
+    return bk_check_found(rows, bk_look_up(rows->index, bk_index_slots(rows), key, refused),
+                          bad_index);
+}
+
+/* The row of an id, which has been found if it was a key. It is negative for a missing row. */
+BK_INLINE int64_t bk_bound_row(const bk_rows *rows, int64_t id, bool *bad_index) {
+    const bool is_unsigned = rows->id_dtype == BK_UINT64 && rows->index == (const bk_slot *)0;
+    const int64_t row = bk_bound(rows->bounds, is_unsigned, id, rows->length);
+    *bad_index |= row < 0 && bk_bounds_fail(rows->bounds);
+    return row;
 }
 
 BK_INLINE bool bk_match_rows(const bk_map *map, bk_rows *rows) {

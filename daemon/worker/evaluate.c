@@ -23,7 +23,7 @@ typedef struct {
     operand *created;
     mapping *output;
     int64_t output_used; /* The end of the last result there, from the start of the buffer. */
-    int64_t payload_size, lists_size;
+    int64_t payload_size;
     uint32_t handle_count;
     int result_count;
     int other_calls, maps; /* Made by the evaluator, of which the first map is in the tables. */
@@ -172,16 +172,14 @@ static bq_status find_index(void *context, const bq_array *keys, bq_index *out) 
         index_get(((evaluation *)context)->work, &((operand *)keys->owner)->keys, out));
 }
 
-/* Jobs that run in company would overwrite each other's lists. */
 static const void *pin(void *context, const void *bytes, int64_t size) {
-    evaluation *state = context;
-    const staging lists = state->work->lane->lists;
-    const int64_t at = round_up(state->lists_size, 16);
-    if (runs_in_company(state->work) || size > lists.size - at)
+    lane *on = ((evaluation *)context)->work->lane;
+    const int64_t at = round_up(on->lists_used, 16);
+    if (size > on->lists.size - at)
         return NULL;
-    memcpy(lists.host + at, bytes, (size_t)size);
-    state->lists_size = at + size;
-    return lists.address + at;
+    memcpy(on->lists.host + at, bytes, (size_t)size);
+    on->lists_used = at + size;
+    return on->lists.address + at;
 }
 
 static const bq_engine plain_engine = {run,    await_tasks,  scratch,      scratch_free,
@@ -397,6 +395,8 @@ void evaluate(job *work) {
     if (tables[work->slot] == NULL)
         tables[work->slot] = must_allocate(sizeof **tables);
     const bool journalled = !runs_in_company(work);
+    if (journalled)
+        work->lane->lists_used = 0;
     evaluation state = {.work = work, .order = work->order->query, .tables = tables[work->slot]};
     job_done done = {0};
     bool ok = run_query(&state) && update_indexes(&state);

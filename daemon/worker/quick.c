@@ -58,8 +58,10 @@ void quick_report(const job *work, const worker_report *report, size_t payload_s
 void quick_run(const job_order *order, const frame *from, lane *on) {
     job work = {.order = order, .frame = from, .lane = on, .began = clock_now(), .slot = 1};
     self.page->latest_quick = order->sequence;
-    if (batch.count == 0)
+    if (batch.count == 0) {
         batch.began = work.began;
+        on->lists_used = 0;
+    }
     batch.lane = on;
     batch.sequences[batch.count++] = order->sequence;
     if (job_wanted(&work) && order->kind == JOB_EVALUATE) {

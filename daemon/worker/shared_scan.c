@@ -44,6 +44,7 @@ static void evaluate_member(const job_order *order, const frame *from, postponed
     m->lane.out.host += crowd.out_used;
     m->lane.out.address += crowd.out_used;
     m->lane.out.size = order->shared_room;
+    m->lane.lists.size = 0;
     crowd.in_used += round_up((int64_t)from->payload_size, RESULT_ALIGNMENT);
     crowd.out_used += order->shared_room;
     self.page->position = order->sequence << JOURNAL_COUNT_BITS;

@@ -36,7 +36,8 @@ typedef struct {
 typedef struct {
     bk_device *device;
     staging in, out, mailbox;
-    staging lists; /* What the evaluator has worked out for its tasks to read. */
+    staging lists;      /* What the evaluator has worked out for its tasks to read. */
+    int64_t lists_used; /* By the running job, or by the whole batch of quick ones. */
 } lane;
 
 enum { MOST_SHARING = 128, JOB_SLOTS = MOST_SHARING + 2 };

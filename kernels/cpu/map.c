@@ -42,7 +42,7 @@ copy_rows(const bk_rows *rows, const volatile int64_t *ids, int count, char *to,
 /* found may be ids. */
 static const int64_t *find_rows(const bk_rows *rows, const volatile int64_t *ids, int count,
                                 int64_t *found, bool *bad_index) {
-    const int64_t slots = (int64_t)1 << rows->slot_bits;
+    const int64_t slots = bk_index_slots(rows);
     for (int i = -ROWS_AHEAD; i < count; i++) {
         if (i + ROWS_AHEAD < count)
             cpu_prefetch(rows->index, bk_first_slot(ids[i + ROWS_AHEAD], rows->index->key, slots),

@@ -27,7 +27,8 @@ install(TARGETS bulkhead-compiler)
 add_library(kernels-gpu OBJECT device.c memory.c programs.c tiers.c trace.c user_kernel.c
                                accumulate.cu buckets.cu drill.cu interpreter.cu order.cu rows.cu
                                scatter.cu selection.cu sort.cu
-                               product.cu row_copies.c search.c search_choose.cu search_queries.cu
+                               contention.c row_copies.c
+                               product.cu search.c search_choose.cu search_queries.cu
                                hash.cu reindex.cu scan.cu sort_rows.cu top_k.cu)
 target_link_libraries(kernels-gpu PUBLIC kernels-compiler kernels-support CUDA::cudart_static
                                          Threads::Threads)

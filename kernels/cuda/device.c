@@ -88,13 +88,18 @@ bk_status gpu_launch_shaped(bk_device *device, const void *kernel, bk_shape shap
     return gpu_check(device, error, "start a kernel");
 }
 
-bk_status gpu_launch(bk_device *device, const void *kernel, int64_t blocks, const void *parameter) {
+bk_status gpu_launch_blocks(bk_device *device, const void *kernel, int64_t blocks, int threads,
+                            const void *parameter) {
     if (blocks == 0)
         return BK_OK;
     if (blocks > INT32_MAX)
         return bk_fail(BK_FAILED, "%" PRId64 " blocks of threads are too many for a GPU", blocks);
-    return gpu_launch_shaped(device, kernel, (bk_shape){{blocks, 1, 1}, {GPU_BLOCK, 1, 1}, 0},
+    return gpu_launch_shaped(device, kernel, (bk_shape){{blocks, 1, 1}, {threads, 1, 1}, 0},
                              parameter);
+}
+
+bk_status gpu_launch(bk_device *device, const void *kernel, int64_t blocks, const void *parameter) {
+    return gpu_launch_blocks(device, kernel, blocks, GPU_BLOCK, parameter);
 }
 
 static int attribute(const bk_device *device, enum cudaDeviceAttr which) {
@@ -134,7 +139,7 @@ static bk_status start(bk_device *device, const bk_options *options) {
     if (error != cudaSuccess)
         return name_error(error == cudaErrorMemoryAllocation ? BK_NO_MEMORY : BK_FAILED, error,
                           "open the GPU");
-    *device->page = (gpu_page){0};
+    memset(device->page, 0, sizeof *device->page);
     ticket->page = device->page;
     device->multiprocessors = attribute(device, cudaDevAttrMultiProcessorCount);
     device->architecture = 10 * attribute(device, cudaDevAttrComputeCapabilityMajor) +
@@ -175,7 +180,7 @@ void bk_close(bk_device *device) {
         cudaFree(device->held.ticket.blocks_over);
     if (device->page != NULL)
         cudaFreeHost(device->page);
-    free(device->contention.copies);
+    free(device->copies);
     free(device);
 }
 
@@ -274,8 +279,8 @@ static bk_status finish(bk_device *device) {
 /* For a stream that has nothing but held gathers, whose wait then shows how busy the card is. */
 static bk_status finish_lookups(bk_device *device) {
     bk_status status;
-    if (gpu_copy_held_rows(device, &status))
-        return status != BK_OK ? status : gpu_drain(device);
+    if (gpu_chooses_copies(device) && gpu_copy_held_rows(device, &status))
+        return status;
     const int64_t start = now() + gpu_held_transfer_time(device);
     status = finish(device);
     gpu_note_kernel_wait(device, now() - start);

@@ -17,12 +17,17 @@ enum { GPU_FULL = 1 << 18 };
 
 typedef struct gpu_tiers gpu_tiers;
 
+/* Of lookups that go by copies: their rows, their keys, and the slots that are fetched for a key.
+ */
+enum { GPU_MOST_COPIES = 8192, GPU_MOST_PROBES = 2048, GPU_WINDOW = 16 };
+
 /* Pinned, and at the same address for kernels. */
 typedef struct {
     gpu_signals signals;
     volatile uint32_t finished; /* The ticket of the latest gathers that had one. */
     uint32_t disordered;        /* What a scatter found of its keys. */
     int64_t probe[BK_PROBE_POINTS];
+    bk_slot windows[GPU_MOST_PROBES][GPU_WINDOW];
 } gpu_page;
 
 typedef struct {
@@ -53,7 +58,6 @@ typedef struct gpu_copies gpu_copies;
 typedef struct {
     int64_t waits[2]; /* Of the last two kernels, the latest first. */
     int64_t lost;     /* By copying rows since then, if the card has been free. */
-    gpu_copies *copies;
 } gpu_contention;
 
 struct bk_device {
@@ -70,6 +74,7 @@ struct bk_device {
     bk_status unreported; /* A failure to launch what was held, kept for bk_wait. */
     bool has_started;     /* Work other than what is held, since the last wait. */
     gpu_contention contention;
+    gpu_copies *copies;
     gpu_batch held;
 };
 
@@ -79,6 +84,8 @@ bk_status gpu_check(bk_device *device, int result, const char *action);
 bk_status gpu_drain(bk_device *device);
 /* Starts a kernel of one parameter, in blocks of GPU_BLOCK threads. No blocks is no launch. */
 bk_status gpu_launch(bk_device *device, const void *kernel, int64_t blocks, const void *parameter);
+bk_status gpu_launch_blocks(bk_device *device, const void *kernel, int64_t blocks, int threads,
+                            const void *parameter);
 bk_status gpu_launch_shaped(bk_device *device, const void *kernel, bk_shape shape,
                             const void *parameter);
 
@@ -97,9 +104,11 @@ bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter);
 bk_status gpu_gather_rows(bk_device *device, const bk_rows *rows); /* May hold it back. */
 bk_status gpu_flush_gathers(bk_device *device, uint32_t ticket);
 
-bool gpu_may_copy_rows(const bk_device *device, int64_t rows); /* Whether that would be faster. */
-/* Starts the held gathers as copies, or returns false and leaves them. The stream is idle. */
+/* Does the held gathers by copies and waits, or returns false and leaves them. The stream is idle.
+ */
 bool gpu_copy_held_rows(bk_device *device, bk_status *status);
+bool gpu_may_copy_rows(const bk_device *device, const bk_rows *lookup); /* If that is faster. */
+bool gpu_chooses_copies(bk_device *device);              /* For the held gathers, this time. */
 int64_t gpu_held_transfer_time(const bk_device *device); /* What their bytes take, either way. */
 void gpu_note_kernel_wait(bk_device *device, int64_t ns);
 

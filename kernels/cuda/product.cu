@@ -64,74 +64,107 @@ GPU_KERNEL(multiply, Multiplication work) {
     }
 }
 
-constexpr int SIDE = 64, EACH = 4; /* Of a block's square of products, and of a thread's. */
-constexpr int DEPTH = 2 * RUN;     /* Columns that a block holds at a time. */
+/* A block takes a square of products. Each of its threads loads one row of a side, and sums a patch
+ * of EACH_ROW rows, ACROSS apart, by EACH_QUERY queries, DOWN apart. */
+constexpr int SIDE = 64, SQUARE_BLOCK = 2 * SIDE, EACH_ROW = 8, EACH_QUERY = 4;
+constexpr int ACROSS = SIDE / EACH_ROW, DOWN = SIDE / EACH_QUERY;
+constexpr int DEPTH = 2 * RUN; /* Columns that a block holds at a time. */
+using Four = Vector<float, 4>;
 
-struct Square {
-    float sums[EACH][EACH];
+struct alignas(16) Patch {
+    float sums[EACH_QUERY][EACH_ROW];
 
-    GPU_INLINE void add(const Square &other) {
-        GPU_EACH(q, EACH) GPU_EACH(r, EACH) sums[q][r] += other.sums[q][r];
+    GPU_INLINE void add(const Patch &other) {
+        GPU_EACH(q, EACH_QUERY) GPU_EACH(r, EACH_ROW) sums[q][r] += other.sums[q][r];
     }
 };
 
-/* What one lane of a team would add up, for a thread's square. Each thread loads one run. */
-GPU_INLINE Square sum_as_lane(const Rows<1> &loaded, int width, int lane) {
-    __shared__ alignas(16) float held[2][DEPTH][SIDE];
-    const int side = threadIdx.x / (2 * SIDE), stretch = threadIdx.x / SIDE % 2;
-    Square square = {};
-    for (int at = 0; at < width; at += 2 * GPU_STRETCH) {
-        float run[1][RUN];
-        load_runs(loaded, at + stretch * GPU_STRETCH + lane * RUN, width, run);
-        __syncthreads();
-        GPU_EACH(i, RUN) held[side][stretch * RUN + i][threadIdx.x % SIDE] = run[0][i];
+/* Which of a side's rows is held at a place, so that a patch's rows lie in fours. */
+GPU_INLINE int row_held_at(int place, int apart) {
+    return (place / (4 * apart) * 4 + place % 4) * apart + place / 4 % apart;
+}
+
+/* What one lane of a team would add up. Two buffers take turns, which spares a barrier. */
+GPU_INLINE Patch sum_as_lane(const Rows<1> &loaded, int width, int lane, int &buffer) {
+    __shared__ Four held[2][DEPTH][SQUARE_BLOCK / 4];
+    Patch patch = {};
+#pragma unroll 1
+    for (int at = lane * RUN; at - lane * RUN < width; at += 2 * GPU_STRETCH, buffer ^= 1) {
+        float runs[2][RUN];
+        load_runs(Rows<2>{{loaded.starts[0], loaded.starts[0]}, loaded.dtype, loaded.aligned}, at,
+                  width, runs, GPU_STRETCH);
+        GPU_EACH(i, DEPTH)
+        reinterpret_cast<float *>(held[buffer][i])[threadIdx.x] = runs[i / RUN][i % RUN];
         __syncthreads();
         GPU_EACH(i, DEPTH) {
-            using Four = Vector<float, EACH>;
-            const Four e = reinterpret_cast<const Four *>(held[0][i])[threadIdx.x % (SIDE / EACH)];
-            const Four v = reinterpret_cast<const Four *>(held[1][i])[threadIdx.x / (SIDE / EACH)];
-            GPU_EACH(q, EACH) GPU_EACH(r, EACH) {
-                square.sums[q][r] = add_term<BK_TIMES>(square.sums[q][r], e.lanes[r], v.lanes[q]);
+            const Four *column = held[buffer][i];
+            const Four e[2] = {column[threadIdx.x % ACROSS], column[ACROSS + threadIdx.x % ACROSS]};
+            const Four v = column[SIDE / 4 + threadIdx.x / ACROSS];
+            GPU_EACH(q, EACH_QUERY) GPU_EACH(r, EACH_ROW) {
+                patch.sums[q][r] =
+                    add_term<BK_TIMES>(patch.sums[q][r], e[r / 4].lanes[r % 4], v.lanes[q]);
             }
         }
     }
-    return square;
+    return patch;
 }
 
-/* With many rows on both sides, a thread does the work of a whole team's lanes in turn. It takes
- * them in the order 0, 4, 2, 6, 1, 5, 3, 7, and so can add their totals by halves as it goes. */
-__global__ void __launch_bounds__(GPU_BLOCK, 2)
+/* A thread does the work of a whole team's lanes in turn. It takes them in the order 0, 4, 2, 6, 1,
+ * 5, 3, 7, and so can add their totals by halves as it goes. The totals that wait longest have no
+ * constant index, which keeps them out of registers and leaves room for more blocks. */
+GPU_INLINE Patch sum_as_team(const Rows<1> &loaded, int width) {
+    Patch total, previous, waiting[2];
+#pragma unroll 1
+    for (int turn = 0, buffer = 0; turn < TEAM; turn++) {
+        total = sum_as_lane(loaded, width, __brev(turn) >> 29, buffer);
+        if (turn % 2 == 0) {
+            previous = total;
+            continue;
+        }
+        total.add(previous);
+        int level = 0;
+#pragma unroll 1
+        for (; turn >> (level + 1) & 1; level++)
+            total.add(waiting[level]);
+        if (level < 2)
+            waiting[level] = total;
+    }
+    return total;
+}
+
+/* For many rows on both sides. */
+__global__ void __launch_bounds__(SQUARE_BLOCK, 4)
     multiply_squares(const __grid_constant__ Multiplication work) {
     const bk_product &task = work.task;
     pulse_for_block(work.signals);
     const uint64_t block = blockIdx.x, tile = block / work.query_tiles;
     const int64_t pair = tile / work.row_tiles, query = block % work.query_tiles * SIDE;
-    const int64_t row = tile % work.row_tiles * SIDE, mine = threadIdx.x % SIDE;
+    const int64_t row = tile % work.row_tiles * SIDE;
     const Rows<1> loaded =
-        threadIdx.x < 2 * SIDE
-            ? rows_from<1>(task.table, work.table_aligned, row + mine, pair * task.table_step)
-            : rows_from<1>(task.queries, work.queries_aligned, query + mine,
-                           pair * task.queries_step);
-    Square total, waiting[3] = {};
-#pragma unroll 1
-    for (int turn = 0; turn < TEAM; turn++) {
-        total = sum_as_lane(loaded, int(task.sum.width), __brev(turn) >> 29);
-        GPU_EACH(level, 3) {
-            const int below = (1 << level) - 1;
-            if ((turn & below) == below && turn >> level & 1)
-                total.add(waiting[level]);
-            else if ((turn & below) == below)
-                waiting[level] = total;
-        }
-    }
+        threadIdx.x < SIDE
+            ? rows_from<1>(task.table, work.table_aligned, row + row_held_at(threadIdx.x, ACROSS),
+                           pair * task.table_step)
+            : rows_from<1>(task.queries, work.queries_aligned,
+                           query + row_held_at(threadIdx.x - SIDE, DOWN), pair * task.queries_step);
+    const Patch total = sum_as_team(loaded, int(task.sum.width));
+
     const int64_t *stride = task.output.stride;
-    GPU_EACH(q, EACH) GPU_EACH(r, EACH) {
-        const int64_t across = row + threadIdx.x % (SIDE / EACH) * EACH + r;
-        const int64_t down = query + threadIdx.x / (SIDE / EACH) * EACH + q;
-        if (across < task.table.rows && down < task.queries.rows)
-            store(task.output, pair * stride[0] + down * stride[1] + across * stride[2],
-                  total.sums[q][r] + 0.0f);
-    }
+    const int64_t across = row + threadIdx.x % ACROSS, down = query + threadIdx.x / ACROSS;
+    const int64_t corner = pair * stride[0] + down * stride[1] + across * stride[2];
+    const int rows = int(lesser<int64_t>(SIDE, task.table.rows - across));
+    const int queries = int(lesser<int64_t>(SIDE, task.queries.rows - down));
+    const auto store_as = [&](bk_dtype dtype) {
+        GPU_EACH(q, EACH_QUERY) GPU_EACH(r, EACH_ROW) {
+            if (r * ACROSS < rows && q * DOWN < queries)
+                store({task.output.data, dtype},
+                      corner + q * DOWN * stride[1] + r * ACROSS * stride[2],
+                      total.sums[q][r] + 0.0f);
+        }
+    };
+    if (task.output.dtype == BK_FLOAT32) /* Asked once, and not for each element. */
+        store_as(BK_FLOAT32);
+    else
+        store_as(task.output.dtype);
 }
 
 Multiplication describe(bk_device *device, const bk_product &task, int queries, int rows) {
@@ -155,8 +188,8 @@ bk_status launch_squares(bk_device *device, bk_product task) {
         std::swap(task.output.stride[1], task.output.stride[2]);
     }
     const Multiplication work = describe(device, task, SIDE, SIDE);
-    return gpu_launch(device, reinterpret_cast<const void *>(multiply_squares), count_tiles(work),
-                      &work);
+    return gpu_launch_blocks(device, reinterpret_cast<const void *>(multiply_squares),
+                             count_tiles(work), SQUARE_BLOCK, &work);
 }
 
 } // namespace

@@ -49,14 +49,16 @@ GPU_INLINE Real as_real(Real value) {
     return value;
 }
 
-/* Every load is started before any is converted. */
+/* Every load is started before any is converted. Each row's column is `step` past the last's. */
 template <class Real, int N>
-GPU_INLINE void load_runs(const Rows<N> &rows, int column, int width, Real (&out)[N][RUN]) {
+GPU_INLINE void load_runs(const Rows<N> &rows, int column, int width, Real (&out)[N][RUN],
+                          int step = 0) {
     switch (rows.dtype) {
 #define GPU_LOAD_RUNS(name, type)                                                                  \
     case BK_##name: {                                                                              \
         Vector<type, RUN> runs[N];                                                                 \
-        GPU_EACH(r, N) runs[r] = load_run<type>(rows.starts[r], column, width, rows.aligned);      \
+        GPU_EACH(r, N)                                                                             \
+        runs[r] = load_run<type>(rows.starts[r], column + r * step, width, rows.aligned);          \
         GPU_EACH(r, N) GPU_EACH(i, RUN) out[r][i] = as_real(bk_decode_##name(runs[r].lanes[i]));   \
         break;                                                                                     \
     }

@@ -26,9 +26,8 @@ GPU_INLINE void gather_block(const gpu_gather &gather, uint32_t block, int64_t *
         bool bad_index = false;
         if (rows.index != nullptr)
             id[0] = bk_find_row(&rows, id[0], &bad_index);
-        const bool is_unsigned = rows.id_dtype == BK_UINT64 && rows.index == nullptr;
-        const int64_t row = bk_bound(rows.bounds, is_unsigned, id[0], rows.length);
-        if (bad_index || (row < 0 && bk_bounds_fail(rows.bounds)))
+        const int64_t row = bk_bound_row(&rows, id[0], &bad_index);
+        if (bad_index)
             signals->bad_index = 1;
         offsets[i] = bk_offset(0, row, rows.row_stride);
     }
@@ -158,7 +157,7 @@ bk_status gpu_gather_rows(bk_device *device, const bk_rows *rows) {
 
     gpu_batch &held = device->held;
     const bool small =
-        rows->count * rows->row_size <= SMALL_BYTES || gpu_may_copy_rows(device, rows->count);
+        rows->count * rows->row_size <= SMALL_BYTES || gpu_may_copy_rows(device, rows);
     bool joins = small && held.count < GPU_MOST_HELD;
     for (int i = 0; joins && i < held.count; i++)
         joins = !disturbs(*rows, held.gathers[i].rows) && !disturbs(held.gathers[i].rows, *rows);

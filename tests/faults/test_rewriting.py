@@ -103,6 +103,16 @@ def test_mask(shared_daemon, text):
     race(shared_daemon, text, WITH_A_MASK[text], versions, ["done"])
 
 
+@pytest.mark.parametrize("text", ["a[x], a[x]", "a[x], x * 10", "x * 10, a[x]"])
+def test_results_agree_on_a_short_list(shared_daemon, text):
+    def check(results, _):
+        np.testing.assert_array_equal(*results)
+        return True
+
+    for _ in range(10):
+        race(shared_daemon, text, check, [EVEN[:1000], EVEN[:1000] + 1], ["done"])
+
+
 def test_offsets(shared_daemon):
     """Whichever good offsets are caught, the bags share out the same elements."""
     ends = np.r_[EVEN[:-1], 2 * N]

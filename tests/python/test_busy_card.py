@@ -82,6 +82,52 @@ def test_copies_give_what_kernels_do(db, busy_card, width):
         db.query("table[ids]", ids=np.array([0, ROWS]))
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
+def test_keys_are_found_by_copies(db, busy_card, dtype):
+    """Each index has a new seed and is half full, so some searches are long, and some wrap."""
+    random, limits = np.random.default_rng(0), np.iinfo(dtype)
+    db["table"] = table = random.integers(1, 255, (2048, 24), np.uint8)
+    wait_until(lambda: uses_copies(db), "copies")
+    launched = 0
+    for _ in range(20):
+        drawn = np.unique(random.integers(limits.min + 1, limits.max, 4000, dtype))
+        drawn = random.permutation(drawn[drawn != ~dtype(0)])
+        keys, unknown = np.append(drawn[:2047], ~dtype(0)), drawn[2047:2447]
+        db["keys"] = keys
+        with pytest.raises(KeyError, match=str(unknown[0])):
+            db.query("table[index_of(keys, ids)]", ids=np.append(keys[:3], unknown[0]))
+        # These have the bits of keys, but another value if the top bit is set.
+        twins = keys[-400:].astype(np.int64 if dtype == np.uint64 else np.uint64)
+        equal = (twins < 2**63) & (twins >= 0)
+        before = launches(db)
+        for at in np.array_split(random.permutation(2048), 8):
+            got = db.query("table[index_of(keys, ids)]", ids=keys[at])
+            np.testing.assert_array_equal(got, table[at], strict=True)
+        lenient, text = db.options(bounds="skip"), "table[index_of(keys, ids, -1)]"
+        assert not lenient.query(text, ids=unknown).any()
+        np.testing.assert_array_equal(lenient.query(text, ids=twins), table[-400:] * equal[:, None])
+        launched += launches(db) - before
+    assert launched < 50
+
+
+def test_a_table_is_read_by_copies_as_it_changes(db, busy_card):
+    db["table"] = np.zeros((ROWS, 16), np.int64)
+    items, launched = db.table("items"), 0
+    for first in range(0, 20000, 1000):
+        ids = np.arange(first, first + 1000) * 7919
+        items.upsert(ids, emb=ids[:, None] + np.arange(8), price=-ids)
+        items.delete(ids[:100])
+        with pytest.raises(KeyError):
+            items.get(ids[99:101], "emb")
+        wait_until(lambda: uses_copies(db), "copies")
+        before = launches(db)
+        emb, price = items.get(ids[-120:], "emb", "price")
+        launched += launches(db) - before
+        np.testing.assert_array_equal(emb, ids[-120:, None] + np.arange(8))
+        np.testing.assert_array_equal(price, -ids[-120:])
+    assert launched < 10
+
+
 def test_copies_see_every_write_and_outlive_a_worker(db, busy_card):
     db["table"] = np.zeros((ROWS, 16), np.int64)
     ids = np.arange(0, ROWS, 100)

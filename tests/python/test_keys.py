@@ -97,6 +97,31 @@ def test_regular_keys(db, keys):
     assert db.query("(index_of(keys, keys[::-1]) == arange(len(keys))[::-1]).all()")
 
 
+@pytest.mark.gpu_only("only a GPU's lookups share a launch")
+def test_lookups_in_several_columns_are_one_launch(db):
+    db.query(f"keys = arange({N}) * 7; a = arange({N * 4}).reshape(-1, 4); b = -arange({N})")
+    text = "a[index_of(keys, ids)], b[index_of(keys, ids)], b[[5, 3]]"
+    db.query(text, ids=np.array([0]))
+    before = db.status()["counters"]["launches"]
+    a, b, listed = db.query(text, ids=np.array([14, 7]))
+    assert db.status()["counters"]["launches"] <= before + 1  # None, if the card is busy.
+    assert (a[:, 0].tolist(), b.tolist(), listed.tolist()) == ([8, 4], [-2, -1], [-5, -3])
+
+
+@pytest.mark.parametrize("count", [3, 1024, 1025])
+def test_lookups_in_several_columns_that_arrive_together_keep_their_own_ids(db, count):
+    db.query(f"keys = arange({N}) * 7; a = arange({N}, dtype=int32); b = -a")
+    text = "a[index_of(keys, ids)], b[index_of(keys, ids[1:])], a[ids[:2] // 7]"
+    asked = np.random.default_rng(0).integers(N, size=(200, count))
+
+    async def main():
+        async with bulkhead.connect_async(db.path) as other:
+            return await asyncio.gather(*(other.query(text, ids=7 * at) for at in asked))
+
+    for at, got in zip(asked, asyncio.run(main()), strict=True):
+        assert [x.tolist() for x in got] == [at.tolist(), (-at[1:]).tolist(), at[:2].tolist()]
+
+
 def test_a_lookup_by_key_is_one_launch(db):
     db.query(f"keys = arange({N}, dtype=uint64) * 7; rows = arange({N * 4}).reshape(-1, 4)")
     db.query("index_of(keys, 0)")

@@ -60,17 +60,38 @@ static bool unstaged_argument(const bq_block *block) {
     return block != NULL && block->kind == BQ_BLOCK_ARGUMENT && block->data == NULL;
 }
 
-/* Lets a lookup read its ids from the client's memory. */
-static void read_ids_in_place(bq_compiler *compiler, const bk_map *map) {
+/* Gives a short argument its private copy on the host, where a literal is. */
+static void make_literal(bq_state *s, bq_block *block) {
+    char *bytes = bq_new(s, char, block->size);
+    if (!s->request->peek(s->request->context, block->array, 0, bytes, block->size))
+        return;
+    block->kind = BQ_BLOCK_LITERAL;
+    block->literal = bytes;
+}
+
+/* Lets a lookup that is a result read its ids from host memory, which spares the task that would
+ * copy them. That is the client's own memory only if no other result could see different ids. */
+static void read_ids_on_host(bq_state *s, bq_compiler *compiler, const bk_map *map, bool alone) {
     bk_rows rows;
     if (!bk_match_rows(map, &rows))
         return;
     const int ids = compiler->program.steps[0].operand, size = bk_dtype_size(rows.id_dtype);
-    const bq_block *block = compiler->blocks[ids];
-    if (unstaged_argument(block) && ((uintptr_t)block->array->data & (size - 1)) == 0 &&
-        compiler->blocks[compiler->program.steps[compiler->program.value].operand] != block)
-        compiler->program.operands[ids].data =
-            (char *)block->array->data + compiler->origins[ids] * size;
+    const int64_t start = compiler->origins[ids] * size;
+    bq_block *block = compiler->blocks[ids];
+    void **address = &compiler->program.operands[ids].data;
+    if (compiler->blocks[compiler->program.steps[compiler->program.value].operand] == block)
+        return;
+    if (alone && unstaged_argument(block) && ((uintptr_t)block->array->data & (size - 1)) == 0) {
+        *address = (char *)block->array->data + start;
+        return;
+    }
+    if (block->size > BQ_SHORT_LIST * (int64_t)sizeof(int64_t))
+        return;
+    if (unstaged_argument(block))
+        make_literal(s, block);
+    if (block->kind == BQ_BLOCK_LITERAL)
+        *address =
+            (void *)s->engine->pin(s->request->context, block->literal + start, rows.count * size);
 }
 
 /* A dense copy reads each byte once, so it needs no private copy of an argument. */
@@ -130,8 +151,10 @@ static bool unpack_directly(bq_state *s, const bq_node *view, bq_node *offsets, 
     return true;
 }
 
+typedef enum { TO_ARRAY, TO_ONLY_RESULT, TO_ONE_OF_RESULTS } destination;
+
 static void store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *value,
-                  bool reads_once) {
+                  destination to) {
     static const bk_dtype bits[] = {
         [1] = BK_UINT8, [2] = BK_UINT16, [4] = BK_UINT32, [8] = BK_UINT64};
     if (offsets != NULL && (offsets->steps + value->steps > BK_MAX_STEPS ||
@@ -156,14 +179,14 @@ static void store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *v
     if (offsets != NULL)
         map.offset = bq_compile(&compiler, offsets);
     bq_simplify(&compiler, &map.output, 0);
-    if (reads_once)
-        read_ids_in_place(&compiler, &map);
+    if (to != TO_ARRAY)
+        read_ids_on_host(s, &compiler, &map, to == TO_ONLY_RESULT);
     bq_bind(s, &compiler);
     bq_run(s, &(bk_task){BK_MAP, .map = map});
 }
 
 void bq_store(bq_state *s, const bq_node *view, bq_node *offsets, bq_node *value) {
-    store(s, view, offsets, value, false);
+    store(s, view, offsets, value, TO_ARRAY);
 }
 
 void bq_emit(bq_state *s, bq_node *value, bool alone) {
@@ -171,7 +194,7 @@ void bq_emit(bq_state *s, bq_node *value, bool alone) {
     if (result->block->size <= SMALL_RESULT && bq_can_redirect(result, value))
         bq_redirect(s, result, value);
     else
-        store(s, result, NULL, value, alone);
+        store(s, result, NULL, value, alone ? TO_ONLY_RESULT : TO_ONE_OF_RESULTS);
 }
 
 bq_node *bq_scratch_copy(bq_state *s, bq_node *node) {
