@@ -78,6 +78,9 @@ void bk_cut_edge(bk_program *program, bk_program *edge, bk_operand *edge_output,
 /* Whether the update is an addition, followed at most by what the store does anyway. */
 bool bk_only_adds(const bk_scatter *scatter);
 
+/* Saves all of a scatter's tiles beforehand, with tasks of its own. */
+bk_status bk_save_tiles(bk_device *device, const bk_scatter *scatter);
+
 /* A cache of allocations. Tasks run in order, so a block can be handed out again while the tasks
  * of its last holder are still running. */
 typedef struct bk_block bk_block;

@@ -146,6 +146,16 @@ typedef struct {
     int64_t length, stride;
 } bk_ids;
 
+/* Room for a scatter to save its target, which is dense and has an element for each id. Before any
+ * element of tile t changes, the tile is copied to values, and then offsets[t] is set to where it
+ * starts. Every tile is saved in the end. What lies past the last one need not be. */
+enum { BK_UNDO_TILE = 4096 }; /* Elements. */
+typedef struct {
+    void *values; /* Aligned to 16 bytes. */
+    int64_t *offsets;
+    int64_t tiles; /* 0, or as many as fit in the target. */
+} bk_undo;
+
 /* Acts as a loop over the target's rows in order. Element w (in C order) of row r gets the value
  * values[r * row_stride + w * column_stride]: as it is when update is empty, so that the last
  * duplicate wins, and otherwise as update(element, value). */
@@ -160,6 +170,7 @@ typedef struct {
     /* Places the rows if the target has no offsets, and then its lowest and highest are not used. A
      * bad index does not keep the other rows from being stored. */
     bk_ids ids;
+    bk_undo undo;
 } bk_scatter;
 
 /* A sum into float64 may be given float32 values, which are then converted as they are read. */

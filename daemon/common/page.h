@@ -32,7 +32,8 @@ static const int fault_signals[] = {SIGSEGV, SIGBUS,  SIGILL, SIGFPE,
 
 /* The old values of some elements of an array, kept densely in a piece of journal memory. Element q
  * of row r belongs at origin + offsets[r] + sum of q[d] * stride[d], in elements. A record with no
- * rows is one row with no offsets. Storing them again is harmless, so an undo can be repeated. */
+ * rows is one row with no offsets, and a row at BK_MISSING is left out. Storing them again is
+ * harmless, so an undo can be repeated. */
 typedef struct {
     uint64_t array, piece; /* Memory ids. */
     int64_t piece_size;

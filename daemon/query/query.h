@@ -130,9 +130,11 @@ typedef struct {
      * is called for empty arrays too. The evaluator stores there, and never loads. */
     bq_status (*result)(void *context, bq_array *array);
     /* Called before each task that changes an array of a variable, with the elements that it may
-     * change. If the evaluation then fails, or the
-     * process dies, the engine must put back what they hold now, latest first. */
-    bq_status (*before_write)(void *context, const bq_array *array, const bk_region *region);
+     * change. If the evaluation then fails, or the process dies, the engine must put back what they
+     * hold now, latest first. Unless `later` is NULL, the region is a dense line, and the engine
+     * may fill that to have the task save it. */
+    bq_status (*before_write)(void *context, const bq_array *array, const bk_region *region,
+                              bk_undo *later);
     /* Called in place of that, only if repeat_room allows, for a large write that is all that the
      * request does and that reads nothing of its target. Every check has passed. If the process now
      * dies, the caller must have the request run again, with the same arguments, to finish it.

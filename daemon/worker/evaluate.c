@@ -141,10 +141,11 @@ static bq_status place_result(void *context, bq_array *array) {
                      place_in_handle(state, array, result));
 }
 
-static bq_status before_write(void *context, const bq_array *array, const bk_region *region) {
+static bq_status before_write(void *context, const bq_array *array, const bk_region *region,
+                              bk_undo *later) {
     const operand *target = array->owner;
     return status_of(target->variable < 0 || target->memory == NULL ||
-                     journal_save(((evaluation *)context)->work, target->memory, region));
+                     journal_save(((evaluation *)context)->work, target->memory, region, later));
 }
 
 static bq_status commit(void *context, const bq_array *array, const bk_region *region) {

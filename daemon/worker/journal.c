@@ -6,7 +6,8 @@
  * large assignment that a second run would simply finish is committed instead, and saves nothing.
  *
  * A record costs what the write touches: its rows and their offsets, or the one dense extent that
- * covers them if that is smaller. Undoing needs no memory, so it cannot fail for want of it. */
+ * covers them if that is smaller. A large scatter fills its own record, a tile at a time. Undoing
+ * needs no memory, so it cannot fail for want of it. */
 #include "daemon/worker/worker.h"
 
 enum { STANDING_SIZE = 2 << 20, ALIGNMENT = 256 };
@@ -236,43 +237,73 @@ const journal_record *journal_written(const job *work, size_t *count) {
     return work->committed ? &committed_write : self.page->records;
 }
 
-bool journal_save(job *work, const mapping *array, const bk_region *region) {
-    const size_t count = page_record_count(self.page);
-    if (count == JOURNAL_MAX_RECORDS)
+/* Gives a record its place in the current piece. */
+static bool place(job *work, journal_record *record) {
+    if (page_record_count(self.page) == JOURNAL_MAX_RECORDS)
         return job_fail(work, CODE(LIMIT), "the request has more than %d writes",
                         JOURNAL_MAX_RECORDS);
+    const int64_t offsets_size = round_up(record->rows * (int64_t)sizeof(int64_t), ALIGNMENT);
+    const int64_t elements = (record->rows > 0 ? record->rows : 1) * journal_row_elements(record);
+    const int64_t size = offsets_size + round_up(elements * record->element_size, ALIGNMENT);
+    if (!make_room(work, size))
+        return false;
+    record->piece = current->id;
+    record->piece_size = current->size;
+    record->offsets_at = used;
+    record->values_at = used + offsets_size;
+    used += size;
+    return true;
+}
+
+static bool count_record(job *work, const journal_record *record) {
+    if (!job_wait(work) || !await_keeping(work))
+        return false;
+    self.page->records[page_record_count(self.page)] = *record;
+    self.page->position++;
+    return true;
+}
+
+static bool save_now(job *work, const mapping *array, journal_record record,
+                     const int64_t *offsets) {
+    if (!place(work, &record))
+        return false;
+    char *piece = current->device.writable;
+    if (record.rows > 0 &&
+        !job_copy(work, piece + record.offsets_at, offsets, record.rows * (int64_t)sizeof *offsets))
+        return false;
+    return journal_gather(work, &record, array, offsets, piece + record.values_at) &&
+           count_record(work, &record);
+}
+
+/* The tiles of a dense line are the rows of a record. Each is missing until the task saves it. */
+static bool save_later(job *work, const mapping *array, journal_record line, bk_undo *later) {
+    journal_record tiles = line;
+    tiles.rows = line.shape[0] / BK_UNDO_TILE;
+    tiles.shape[0] = BK_UNDO_TILE;
+    line.origin += tiles.rows * BK_UNDO_TILE;
+    line.shape[0] %= BK_UNDO_TILE;
+    if ((line.shape[0] > 0 && !save_now(work, array, line, NULL)) || !place(work, &tiles))
+        return false;
+    char *piece = current->device.writable;
+    *later = (bk_undo){piece + tiles.values_at, (int64_t *)(piece + tiles.offsets_at), tiles.rows};
+    bk_program missing = {.rank = 1, .shape = {tiles.rows}};
+    add_step(&missing, (bk_step){BK_CONSTANT, BK_CLASS_I, .constant.I = BK_MISSING}, BK_NONE,
+             BK_NONE);
+    const bk_map clear = {&missing, {later->offsets, BK_INT64, {1}}, BK_NONE};
+    return job_start(work, &(bk_task){BK_MAP, .map = clear}) && count_record(work, &tiles);
+}
+
+bool journal_save(job *work, const mapping *array, const bk_region *region, bk_undo *later) {
     bool empty = region->offsets != NULL && region->rows == 0;
     for (int d = 0; d < region->rank; d++)
         empty |= region->shape[d] == 0;
     if (empty)
         return true;
-    journal_record record = describe(array, region);
+    const journal_record record = describe(array, region);
     if (journal_row_elements(&record) <= 0)
         return true; /* Every row is missing. */
-
-    const int64_t offsets_size = record.rows * (int64_t)sizeof(int64_t);
-    const int64_t elements = (record.rows > 0 ? record.rows : 1) * journal_row_elements(&record);
-    const int64_t size =
-        round_up(offsets_size, ALIGNMENT) + round_up(elements * record.element_size, ALIGNMENT);
-    if (!make_room(work, size))
-        return false;
-    record.piece = current->id;
-    record.piece_size = current->size;
-    record.offsets_at = used;
-    record.values_at = used + round_up(offsets_size, ALIGNMENT);
-    used += size;
-
-    char *piece = current->device.writable;
-    if (record.rows > 0 &&
-        !job_copy(work, piece + record.offsets_at, region->offsets, offsets_size))
-        return false;
-    if (!journal_gather(work, &record, array, region->offsets, piece + record.values_at))
-        return false;
-    if (!job_wait(work) || !await_keeping(work))
-        return false;
-    self.page->records[count] = record;
-    self.page->position++;
-    return true;
+    return later != NULL ? save_later(work, array, record, later)
+                         : save_now(work, array, record, region->offsets);
 }
 
 bool journal_commit(job *work, const mapping *array, const bk_region *region) {

@@ -274,7 +274,7 @@ bool capture_changes(job *work, const changed_array *arrays, size_t count, job_d
 
 void journal_open(void);
 /* Keeps the old values of a region that is addressed through the array's writable mapping. */
-bool journal_save(job *work, const mapping *array, const bk_region *region);
+bool journal_save(job *work, const mapping *array, const bk_region *region, bk_undo *later);
 /* In place of that: if this worker dies, the job must be run again. */
 bool journal_commit(job *work, const mapping *array, const bk_region *region);
 /* Which elements the job has written. Those of a committed job come only if it is logged. */

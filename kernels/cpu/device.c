@@ -200,8 +200,10 @@ bk_status bk_run(bk_device *device, const bk_task *task) {
         return cpu_product(device, task->product);
     case BK_BEST_ROWS:
         return cpu_search(device, task->search);
-    case BK_SCATTER:
-        return cpu_scatter(device, &task->scatter);
+    case BK_SCATTER: {
+        const bk_status status = bk_save_tiles(device, &task->scatter);
+        return status != BK_OK ? status : cpu_scatter(device, &task->scatter);
+    }
     case BK_PACK:
         cpu_pack(device, &task->pack);
         break;

@@ -26,7 +26,7 @@ install(TARGETS bulkhead-compiler)
 # All but the tier policy. The runtime is static, and looks for the driver only when it is used.
 add_library(kernels-gpu OBJECT device.c memory.c programs.c tiers.c trace.c user_kernel.c
                                accumulate.cu buckets.cu drill.cu interpreter.cu order.cu rows.cu
-                               scatter.cu selection.cu sort.cu
+                               scatter.cu selection.cu sort.cu tile_sums.cu
                                contention.c row_copies.c
                                product.cu search.c search_choose.cu search_queries.cu
                                hash.cu reindex.cu scan.cu sort_rows.cu top_k.cu)

@@ -18,7 +18,7 @@ struct Sum {
     void *target;
     const void *values;
     int64_t value_stride;
-    const uint32_t *sorted_keys;
+    const uint32_t *sorted_keys, *tile_starts;
     int copy_bits; /* 2^copy_bits copies of a target that fits. */
     int turns;     /* A block takes IN_FLIGHT * GPU_BLOCK rows in each. */
 };
@@ -57,8 +57,13 @@ GPU_INLINE void flush(const Sum &sum, uint64_t key, T total) {
         add_to_target(static_cast<T *>(sum.target) + sum.keys.offset(key), total);
 }
 
+GPU_INLINE bool is_stray(const uint32_t *tile_starts, int64_t row, uint64_t key) {
+    const uint32_t *range = tile_starts + key / BK_UNDO_TILE;
+    return row < range[0] || row >= lesser(range[1], range[0] + MOST_TILE_ROWS);
+}
+
 /* Calls add(key, value) for the block's rows. A warp that has only one key adds up its own. */
-template <class T, class Value, class Add>
+template <class T, class Value, bool STRAYS, class Add>
 GPU_INLINE void each_row(const Sum &sum, Add add) {
     int64_t first = int64_t(blockIdx.x) * sum.turns * IN_FLIGHT * GPU_BLOCK + threadIdx.x;
     for (int turn = 0; turn < sum.turns; turn++, first += IN_FLIGHT * GPU_BLOCK) {
@@ -75,6 +80,12 @@ GPU_INLINE void each_row(const Sum &sum, Add add) {
             }
         } else {
             sum.keys.read(at, keys);
+        }
+        if constexpr (STRAYS) {
+            GPU_EACH(u, IN_FLIGHT) {
+                if (keys[u] != sum.keys.missing && !is_stray(sum.tile_starts, at[u], keys[u]))
+                    keys[u] = sum.keys.missing;
+            }
         }
         GPU_EACH(u, IN_FLIGHT) {
             const uint64_t key = first + u * GPU_BLOCK < sum.keys.rows ? keys[u] : sum.keys.missing;
@@ -95,7 +106,7 @@ GPU_KERNEL(sum_into_few, Sum sum) {
     for (int slot = threadIdx.x; slot < bins * copies; slot += GPU_BLOCK)
         totals[slot] = NOTHING<T>;
     __syncthreads();
-    each_row<T, Value>(sum, [&](uint64_t key, T value) {
+    each_row<T, Value, false>(sum, [&](uint64_t key, T value) {
         atomicAdd(&totals[(int(key) << sum.copy_bits) + (threadIdx.x & (copies - 1))], value);
     });
     __syncthreads();
@@ -107,7 +118,7 @@ GPU_KERNEL(sum_into_few, Sum sum) {
     }
 }
 
-template <class T, class Value>
+template <class T, class Value, bool STRAYS>
 GPU_KERNEL(sum_into_many, Sum sum) {
     __shared__ T totals[1 << HASH_BITS];
     __shared__ unsigned long long owners[1 << HASH_BITS];
@@ -117,7 +128,7 @@ GPU_KERNEL(sum_into_many, Sum sum) {
         owners[slot] = UNCLAIMED;
     }
     __syncthreads();
-    each_row<T, Value>(sum, [&](uint64_t key, T value) {
+    each_row<T, Value, STRAYS>(sum, [&](uint64_t key, T value) {
         /* The first to claim a slot also goes to the target: most keys come only once. */
         const uint32_t slot = uint32_t(key) * 0x9e3779b9u >> (32 - HASH_BITS);
         if (atomicCAS(&owners[slot], UNCLAIMED, key) == key)
@@ -128,11 +139,6 @@ GPU_KERNEL(sum_into_many, Sum sum) {
     __syncthreads();
     for (int slot = threadIdx.x; slot < 1 << HASH_BITS; slot += GPU_BLOCK)
         flush(sum, owners[slot], totals[slot]);
-}
-
-template <class T, class Value = T>
-const void *kernel_for(bool few) {
-    return reinterpret_cast<const void *>(few ? sum_into_few<T, Value> : sum_into_many<T, Value>);
 }
 
 } // namespace
@@ -147,19 +153,25 @@ bool gpu_accumulates(const bk_scatter &scatter) {
 }
 
 bk_status gpu_accumulate(bk_device *device, const bk_scatter &scatter, const Keys &keys,
-                         const void *sorted_keys, const void *sorted_values) {
-    const bool few = keys.missing <= SLOTS, sorted = sorted_keys != nullptr;
-    Sum sum = {keys, scatter.target.base.data, sorted ? sorted_values : scatter.values,
-               sorted ? 1 : scatter.row_stride, static_cast<const uint32_t *>(sorted_keys)};
+                         Prepared prepared) {
+    const bool few = keys.missing <= SLOTS, sorted = prepared.sorted_keys != nullptr;
+    Sum sum = {keys,
+               scatter.target.base.data,
+               sorted ? prepared.sorted_values : scatter.values,
+               sorted ? 1 : scatter.row_stride,
+               static_cast<const uint32_t *>(prepared.sorted_keys),
+               prepared.tile_starts};
     if (few)
         sum.copy_bits = bk_min(5, gpu_bit_length(SLOTS / bk_max(keys.missing, 1) / 2));
     /* Sorted rows go in short blocks, so that those running share a cached part of the target. */
     sum.turns = sorted ? 1 : bk_min(few ? 32 : 4, 1 + keys.rows / (IN_FLIGHT * GPU_FULL));
-    const void *kernel = bk_widens(&scatter)                 ? kernel_for<double, float>(few)
-                         : scatter.dtype == BK_FLOAT32       ? kernel_for<float>(few)
-                         : scatter.dtype == BK_FLOAT64       ? kernel_for<double>(few)
-                         : bk_dtype_size(scatter.dtype) == 4 ? kernel_for<unsigned>(few)
-                                                             : kernel_for<unsigned long long>(few);
+    const void *kernel = kernel_for_sum(scatter, [&](auto total, auto value) {
+        using T = decltype(total);
+        using Value = decltype(value);
+        return sum.tile_starts != nullptr ? sum_into_many<T, Value, true>
+               : few                      ? sum_into_few<T, Value>
+                                          : sum_into_many<T, Value, false>;
+    });
     return gpu_launch(device, kernel, bk_divide_up(keys.rows, sum.turns * IN_FLIGHT * GPU_BLOCK),
                       &sum);
 }

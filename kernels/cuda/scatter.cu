@@ -6,7 +6,8 @@
  * lie within one run are merged beforehand, in a tree, and the thread takes the largest it can.
  *
  * Bulk work on single elements is sorted only in part: sums go to accumulate.cu, and stores to
- * buckets.cu. Rows that order.cu finds in order are not sorted at all.
+ * buckets.cu. Rows that order.cu finds in order are not sorted at all, and tile_sums.cu may take
+ * them.
  */
 #include "kernels/cuda/scatter.cuh"
 
@@ -282,7 +283,7 @@ bk_status sort_and_apply(bk_device *device, Scatter s, Method method, bool seems
         s.keys = keys[0];
         s.payloads = payloads[0];
         if (status == BK_OK)
-            status = method == SUMS ? gpu_accumulate(device, s.task, s.rows, s.keys, s.payloads)
+            status = method == SUMS ? gpu_accumulate(device, s.task, s.rows, {s.keys, s.payloads})
                      : method == BUCKETS ? gpu_store_buckets(device, s, keys[1])
                                          : apply_runs(device, s, reinterpret_cast<bk_cell *>(next));
     }
@@ -303,18 +304,21 @@ bk_status gpu_scatter(bk_device *device, const bk_scatter *scatter) {
     /* A sweep through the target repays a partial sort only if rows then share cache lines. */
     const bool sweeps = !s.wide && s.rows.missing / 32 <= uint64_t(rows);
     const bool sums = gpu_accumulates(*scatter);
-    if (sums && (!sweeps || s.rows.missing * s.size <= CACHED_BYTES))
-        return gpu_accumulate(device, *scatter, s.rows, nullptr, nullptr);
+    const bool sums_unsorted = sums && (!sweeps || s.rows.missing * s.size <= CACHED_BYTES);
+    bool seems_ordered = false;
+    bk_status status = BK_OK;
+    if (rows >= MANY_ROWS && !sums_unsorted)
+        status = gpu_survey_order(device, s, SAMPLE, &seems_ordered);
+    if (status == BK_OK && sums && seems_ordered && gpu_sums_in_tiles(*scatter))
+        return gpu_sum_in_tiles(device, *scatter, s.rows);
+    if (status == BK_OK)
+        status = bk_save_tiles(device, scatter);
+    if (status != BK_OK)
+        return status;
+    if (sums_unsorted || (sums && seems_ordered))
+        return gpu_accumulate(device, *scatter, s.rows);
     if (rows <= FEW_ROWS && rows * width <= FEW_ELEMENTS)
         return launch(device, scatter_few, rows * width, s);
-    bool seems_ordered = false;
-    if (rows >= MANY_ROWS) {
-        const bk_status status = gpu_survey_order(device, s, SAMPLE, &seems_ordered);
-        if (status != BK_OK)
-            return status;
-    }
-    if (sums && seems_ordered)
-        return gpu_accumulate(device, *scatter, s.rows, nullptr, nullptr);
     const bool buckets = sweeps && rows >= MANY_ROWS && width == 1 && scatter->update.count == 0;
     return sort_and_apply(device, s,
                           sums && s.inline_values ? SUMS

@@ -110,8 +110,29 @@ bk_status gpu_store_buckets(bk_device *device, const Scatter &s, void *spare);
 
 /* Whether gpu_accumulate can do the scatter, and would be the faster. */
 bool gpu_accumulates(const bk_scatter &scatter);
-/* If sorted_keys is not NULL, it and the values have 32 bits each and replace the scatter's own. */
+
+/* What earlier passes have left for a sum. Any may be NULL. */
+struct Prepared {
+    const void *sorted_keys, *sorted_values; /* Of 32 bits. They replace the scatter's own. */
+    const uint32_t *tile_starts;             /* Only the strays of these ranges are still to add. */
+};
 bk_status gpu_accumulate(bk_device *device, const bk_scatter &scatter, const Keys &keys,
-                         const void *sorted_keys, const void *sorted_values);
+                         Prepared prepared = {});
+
+/* For a scatter that accumulates, has narrow keys and seems to be in order. */
+constexpr uint32_t MOST_TILE_ROWS = 2 * BK_UNDO_TILE;
+bool gpu_sums_in_tiles(const bk_scatter &scatter);
+bk_status gpu_sum_in_tiles(bk_device *device, const bk_scatter &scatter, const Keys &keys);
+
+/* choose(total, value) is the kernel for a sum whose target and values have those types. */
+template <class Choose>
+const void *kernel_for_sum(const bk_scatter &scatter, Choose choose) {
+    const auto kernel = bk_widens(&scatter)                 ? choose(0.0, 0.0f)
+                        : scatter.dtype == BK_FLOAT32       ? choose(0.0f, 0.0f)
+                        : scatter.dtype == BK_FLOAT64       ? choose(0.0, 0.0)
+                        : bk_dtype_size(scatter.dtype) == 4 ? choose(0u, 0u)
+                                                            : choose(0ULL, 0ULL);
+    return reinterpret_cast<const void *>(kernel);
+}
 
 #endif

@@ -20,6 +20,8 @@ from .oracle import expected
 
 MANY = 2**20 + 777  # Ids that are worth a look at their order.
 UNCACHED = 2**23 + 99  # Elements of four bytes.
+SPREAD = 2**22  # Ids that are enough for all of those to be saved.
+BETWEEN_SAMPLES = [5000, SPREAD // 2 - 1, SPREAD - 5000]  # A look at the order misses these.
 BAGS, WIDTH = 8200, 32  # Their sums are a write large enough to be committed.
 HOT = 256  # Launches after which any program is compiled.
 
@@ -37,6 +39,7 @@ def changed(array, at, value):
 OPERANDS = {
     "x": lambda r: whole(r, MANY),
     "big": lambda r: whole(r, UNCACHED, dtype=np.int32),
+    "long": lambda r: whole(r, UNCACHED, dtype=np.float64),
     "doubles": lambda r: whole(r, MANY, dtype=np.float64),
     "words": lambda r: r.choice(np.array([0, 1, 2**31 - 1, 2**31, 2**32 - 1], np.uint32), MANY),
     "bins": lambda r: whole(r, 16),
@@ -46,6 +49,11 @@ OPERANDS = {
     "ordered": lambda r: np.arange(MANY) * 2 // 3,
     "nearly": lambda r: changed(operand("ordered"), -2, 5),
     "ends_badly": lambda r: changed(operand("ordered"), -1, MANY),
+    "counts": lambda r: whole(r, SPREAD, dtype=np.int32),
+    "spread": lambda r: changed(np.sort(r.integers(UNCACHED - 5, size=SPREAD)), -1, UNCACHED - 2),
+    "straying": lambda r: changed(operand("spread"), BETWEEN_SAMPLES, r.integers(UNCACHED, size=3)),
+    "clumped": lambda r: operand("spread") // 50_000 * 50_000,
+    "spread_badly": lambda r: changed(operand("spread"), BETWEEN_SAMPLES[1], UNCACHED),
     "mask": lambda r: r.random(MANY) < np.linspace(-0.1, 1.1, MANY),
     "sparse": lambda r: changed(r.random(MANY) < 0.01, slice(5000, 9000), True),
     "odd": lambda r: whole(r, 1025, 1055),
@@ -77,6 +85,16 @@ PATHS = {
     "sum into many": "add.at(x, skewed, v)",
     "sum in a sweep": "add.at(big, skewed * 7, v.astype(int32))",
     "sum in order": "add.at(big, ordered * 11, v.astype(int32))",
+    "sum in tiles": "add.at(big, spread, counts)",
+    "sum in tiles of a part": "add.at(big[4:], spread[:-1], counts[:-1])",
+    "sum in tiles of subnormals": "add.at(big.view(float32), spread, counts.view(float32))",
+    "sum in tiles, widened": "add.at(long, spread, counts.astype(float32))",
+    "sum in tiles of wide elements": "add.at(long.view(int64), spread, counts.astype(int64))",
+    "sum in tiles, misaligned": "add.at(big[1:], spread[:-1], counts[:-1])",
+    "sum in tiles, with strays": "add.at(big, straying, counts)",
+    "sum in tiles, with runs": "add.at(big, spread - spread % 37, counts)",
+    "sum in crowded tiles": "add.at(big, clumped, counts)",
+    "sum in tiles, undone": "add.at(big, spread_badly, counts)",
     "sum, undone": "add.at(x, ends_badly, v)",
     "runs merged in a tree": "maximum.at(x, skewed, v)",
     "runs in order": "maximum.at(x, ordered, v)",

@@ -1,11 +1,17 @@
 """A write happens once or not at all, whichever step of it fails."""
 
 import itertools
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import bulkhead
+from faults.chaos import send_signal
+from support import wait_until
 from system.wire import Client, Failure, Stored
 
 ARGUMENTS = {"i": np.array([900, 3, 3, -1, 17]), "v": np.arange(5)}
@@ -72,6 +78,33 @@ def test_writes_larger_than_the_standing_journal_are_undone(shared_daemon):
         with pytest.raises(Failure, match="ValueError"):
             db.query("a[i] = 1; zeros(-a[0])", {"bounds": "SKIP"}, i=np.array([-1, 0, 10**9]))
         assert db.query("(a == arange(3000000)).all()")
+
+
+def test_sums_that_save_their_own_tiles_happen_once_among_deaths(daemon):
+    """They run without a pause, so most deaths fall within one."""
+    with bulkhead.connect(daemon.socket) as db, ThreadPoolExecutor(1) as pool:
+        db.query("a = arange(n); i = arange(n // 2) * 2", n=2**23 + 100)
+        stop = threading.Event()
+
+        def add():
+            for count in itertools.count(1):
+                db.query("add.at(a, i, i)")
+                if stop.is_set():
+                    return count
+
+        adding = pool.submit(add)
+        try:
+            for _ in range(8):
+                wait_until(lambda: db.status()["state"] == "healthy", "whole pool")
+                done = db.query("a[2]")
+                wait_until(lambda done=done: db.query("a[2]") > done + 4, "more sums")
+                serving = next(w for w in db.status()["workers"] if w["role"] == "serving")
+                send_signal(daemon, serving["pid"], signal.SIGKILL)
+        finally:
+            stop.set()
+        want = "arange(len(a)) * (1 + count * (arange(len(a)) % 2 == 0))"
+        assert db.query(f"(a == {want}).all()", count=adding.result())
+        assert db.status()["counters"]["retried"] > 0
 
 
 sabotage = pytest.mark.cpu_only("the sabotaged worker is built for the CPU alone")

@@ -107,7 +107,9 @@ static bq_status create(void *context, const bq_array *like, bq_array **out) {
     return result(context, *out);
 }
 
-static bq_status before_write(void *context, const bq_array *array, const bk_region *region) {
+static bq_status before_write(void *context, const bq_array *array, const bk_region *region,
+                              bk_undo *later) {
+    REQUIRE(later == NULL); /* No array here is large enough. */
     const int size = bk_dtype_size(array->dtype);
     const int64_t width = bq_array_size(BK_BOOL, region->rank, region->shape);
     const saved *original = originals;

@@ -46,6 +46,17 @@ def test_every_shape_of_write_comes_back(start_service, dtype):
         np.testing.assert_equal({name: np.asarray(db[name]) for name in db}, arrays)
 
 
+def test_a_sum_that_saves_its_own_tiles_comes_back(start_service):
+    service, size = start_service(capacity=0), 2**23 + 20_000
+    run(service, f"a = zeros({size}, int32); i = arange(1 << 22) * 2 + 500")
+    run(service, "add.at(a[12:-9000], i, i.astype(int32))")
+    reboot(service)
+    want, ids = np.zeros(size, np.int32), np.arange(1 << 22) * 2 + 500
+    want[12 + ids] = ids
+    with bulkhead.connect(service.socket) as db:
+        np.testing.assert_array_equal(db["a"], want)
+
+
 @cpu_only
 def test_rows_that_are_skipped_or_repeated(start_service):
     service = start_service(capacity=0)

@@ -82,7 +82,7 @@ static bool may_commit(bq_state *s, const bq_block *target, __int128 size, __int
     return !target->addressed;
 }
 
-static void save(bq_state *s, const bq_block *target, const bk_region *region) {
+static void save(bq_state *s, const bq_block *target, const bk_region *region, bk_undo *later) {
     __int128 elements = region->rows;
     for (int d = 0; d < region->rank && elements <= SMALL_SAVE; d++)
         elements *= region->shape[d];
@@ -90,20 +90,29 @@ static void save(bq_state *s, const bq_block *target, const bk_region *region) {
      * wait. */
     (elements <= SMALL_SAVE ? bq_start_checks : bq_settle)(s);
     if (s->engine != NULL && target->kind == BQ_BLOCK_STORED)
-        bq_require(s, s->engine->before_write(s->request->context, target->array, region));
+        bq_require(s, s->engine->before_write(s->request->context, target->array, region, later));
     bq_settle(s);
 }
 
 static void save_view(bq_state *s, const bq_node *view) {
     const bk_region region = describe_rows(s, view);
-    save(s, view->block, &region);
+    save(s, view->block, &region, NULL);
+}
+
+/* A scatter that saves a large line itself may need to read it only once. That can take two of the
+ * journal's records, which a request of many statements may not have to spare. */
+static void save_view_for_scatter(bq_state *s, const bq_node *view, bk_scatter *task) {
+    const bk_region region = describe_rows(s, view);
+    const bool later = s->only_statement && view->shape.rank == 1 && bq_is_dense(view) &&
+                       bq_byte_size(s, view->dtype, &view->shape) >= LARGE_WRITE;
+    save(s, view->block, &region, later ? &task->undo : NULL);
 }
 
 static void save_rows(bq_state *s, bq_selection *selection) {
     const int64_t *on_host = bq_list_on_host(s, selection);
     bk_region region = describe_selection(s, selection);
     region.offsets = on_host != NULL ? on_host : list_offsets(s, selection);
-    save(s, selection->view->block, &region);
+    save(s, selection->view->block, &region, NULL);
 }
 
 static bool commit_view(bq_state *s, const bq_node *view, int64_t size, __int128 scratch) {
@@ -219,7 +228,7 @@ static void scatter(bq_state *s, bq_selection *selection, bq_node *value, bk_sca
         if (by_ids && (check = offsets->check) != NULL)
             check->performed = true;
         if (by_ids)
-            save_view(s, selection->view);
+            save_view_for_scatter(s, selection->view, &task);
         else
             save_rows(s, selection);
     }
