@@ -85,9 +85,16 @@ struct Rows {
     }
 };
 
-/* A block waits at its fences, so registers must not limit how many share a multiprocessor. */
+/* A block waits at its fences, so as many as can should share a multiprocessor. */
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int MOST_BLOCKS = 2048 / GPU_BLOCK;
+#else
+constexpr int MOST_BLOCKS = 1024 / GPU_BLOCK;
+#endif
+
 template <class T, class Value>
-__global__ void __maxnreg__(8 * sizeof(T)) sum_into_tile(const __grid_constant__ TileSum sum) {
+__global__ void __launch_bounds__(GPU_BLOCK, MOST_BLOCKS * 4 / sizeof(T))
+    sum_into_tile(const __grid_constant__ TileSum sum) {
     using Wide = Vector<T, 16 / sizeof(T)>;
     constexpr int EACH = BK_UNDO_TILE * sizeof(T) / sizeof(Wide) / GPU_BLOCK;
     __shared__ Wide held[EACH * GPU_BLOCK];
