@@ -159,13 +159,12 @@ void bq_free_scratch_since(bq_state *s, const bq_block *mark) {
         free_first(s, &s->scratch);
 }
 
-void *bq_argument_address(const bq_node *view) {
-    const bq_block *block = view->block;
-    const int size = bk_dtype_size(view->dtype);
+void *bq_argument_address(const bq_block *block, bk_dtype dtype, int64_t origin) {
+    const int size = bk_dtype_size(dtype);
     if (block->kind != BQ_BLOCK_ARGUMENT || block->data != NULL || block->array->data == NULL ||
         (uintptr_t)block->array->data % size != 0)
         return NULL;
-    return (char *)block->array->data + view->origin * size;
+    return (char *)block->array->data + origin * size;
 }
 
 void *bq_address(bq_state *s, bq_block *block, bk_dtype dtype, int64_t origin) {

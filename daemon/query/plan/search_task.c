@@ -146,7 +146,7 @@ static const char *locate_queries(bq_state *s, bq_node *queries, int64_t *step) 
         queries = bq_scratch_copy(s, queries);
     const int size = bk_dtype_size(queries->dtype);
     *step = queries->shape.dims[0] > 1 ? queries->stride[0] * size : 0;
-    const char *in_place = bq_argument_address(queries);
+    const char *in_place = bq_argument_address(queries->block, queries->dtype, queries->origin);
     return in_place != NULL ? in_place : bq_view_address(s, queries);
 }
 

@@ -149,8 +149,8 @@ void bq_start_pending(bq_state *s); /* Starts all deferred work that has not bee
 void bq_free_scratch(bq_state *s, bool all);
 /* Frees the scratch that has been taken since s->scratch was `mark`. No name holds any of it. */
 void bq_free_scratch_since(bq_state *s, const bq_block *mark);
-/* Where a task that reads each element once can find a view of an argument. NULL for any other. */
-void *bq_argument_address(const bq_node *view);
+/* Where a task that reads each element once can find one of an argument. NULL for any other. */
+void *bq_argument_address(const bq_block *block, bk_dtype dtype, int64_t origin);
 /* Where tasks find the element at `origin` of a block. */
 void *bq_address(bq_state *s, bq_block *block, bk_dtype dtype, int64_t origin);
 void *bq_view_address(bq_state *s, const bq_node *view);

@@ -76,22 +76,20 @@ static void read_ids_on_host(bq_state *s, bq_compiler *compiler, const bk_map *m
     if (!bk_match_rows(map, &rows))
         return;
     const int ids = compiler->program.steps[0].operand, size = bk_dtype_size(rows.id_dtype);
-    const int64_t start = compiler->origins[ids] * size;
+    const int64_t origin = compiler->origins[ids];
     bq_block *block = compiler->blocks[ids];
     void **address = &compiler->program.operands[ids].data;
     if (compiler->blocks[compiler->program.steps[compiler->program.value].operand] == block)
         return;
-    if (alone && unstaged_argument(block) && ((uintptr_t)block->array->data & (size - 1)) == 0) {
-        *address = (char *)block->array->data + start;
-        return;
-    }
-    if (block->size > BQ_SHORT_LIST * (int64_t)sizeof(int64_t))
+    if (alone)
+        *address = bq_argument_address(block, rows.id_dtype, origin);
+    if (*address != NULL || block->size > BQ_SHORT_LIST * (int64_t)sizeof(int64_t))
         return;
     if (unstaged_argument(block))
         make_literal(s, block);
     if (block->kind == BQ_BLOCK_LITERAL)
-        *address =
-            (void *)s->engine->pin(s->request->context, block->literal + start, rows.count * size);
+        *address = (void *)s->engine->pin(s->request->context, block->literal + origin * size,
+                                          rows.count * size);
 }
 
 /* A dense copy reads each byte once, so it needs no private copy of an argument. */
