@@ -199,11 +199,23 @@ static bq_node *place_of_extreme(bq_state *s, const bq_reduction *plan, const bq
 }
 
 /* As a search for the best one along the last axis. A NaN has the highest rank. */
-static bq_node *search_for_extreme(bq_state *s, bq_node *array, bool least) {
+static bq_node *search_for_extreme(bq_state *s, bq_node *array, const bq_shape *kept, bool least) {
     const bool inexact = bq_dtype_family(array->dtype) == BQ_FLOATING;
-    const bq_shape kept = bq_axes(&array->shape, 0, array->shape.rank - 1);
     bq_node *ranks = bq_ranks(s, inexact && least ? bq_unary(s, BQ_NEGATIVE, array) : array);
-    return bq_reshape(s, bq_top_k(s, ranks, 1, inexact || !least).positions, &kept);
+    return bq_reshape(s, bq_top_k(s, ranks, 1, inexact || !least).positions, kept);
+}
+
+/* For argmin and argmax, where no pass is needed or one will do. Otherwise NULL. */
+static bq_node *find_extreme_at_once(bq_state *s, const bq_reduction *plan, const bq_shape *folded,
+                                     bool least) {
+    const bq_shape kept = bq_axes(&plan->array->shape, 0, plan->kept);
+    if (folded->rank == 0 || bq_size(&kept) == 0)
+        return bq_zeros(s, BK_INT64, &kept);
+    if (folded->rank == 1 && bq_has_many_scores(plan->array))
+        return search_for_extreme(s, plan->array, &kept, least);
+    if (bk_dtype_size(plan->array->dtype) <= 4 && plan->count <= UINT32_MAX)
+        return place_of_extreme(s, plan, folded, least);
+    return NULL;
 }
 
 /* Finds the extreme, and then the first place that holds it. A NaN is the extreme for argmax, and
@@ -216,15 +228,10 @@ static bq_value call_arg_extreme(BQ_ARGS) {
     if (plan.count == 0)
         bq_fail(s, BQ_VALUE_ERROR, "a zero-size array has no %s", bq_ufunc_name(s, variant));
     const bq_shape folded = bq_axes(&plan.array->shape, plan.kept, plan.array->shape.rank);
-    const bq_shape kept = bq_axes(&plan.array->shape, 0, plan.kept);
-    if (variant < BQ_FMIN && (folded.rank == 0 || bq_size(&kept) == 0))
-        return bq_reduction_result(s, &plan, bq_zeros(s, BK_INT64, &kept));
-    if (variant < BQ_FMIN && folded.rank == 1 && bq_has_many_scores(plan.array))
-        return bq_reduction_result(s, &plan,
-                                   search_for_extreme(s, plan.array, variant == BQ_MINIMUM));
-    if (variant < BQ_FMIN && bk_dtype_size(array->dtype) <= 4 && plan.count <= UINT32_MAX)
-        return bq_reduction_result(s, &plan,
-                                   place_of_extreme(s, &plan, &folded, variant == BQ_MINIMUM));
+    bq_node *at_once =
+        variant < BQ_FMIN ? find_extreme_at_once(s, &plan, &folded, variant == BQ_MINIMUM) : NULL;
+    if (at_once != NULL)
+        return bq_reduction_result(s, &plan, at_once);
     bq_node *best = bq_fold_terms(s, &plan, variant, plan.array, array->dtype);
     const bool inexact = bq_dtype_family(array->dtype) == BQ_FLOATING;
     if (inexact && variant >= BQ_FMIN)
